@@ -1,0 +1,51 @@
+"""Does the default search reach published maximum likelihoods?
+
+    python benchmarks/published.py FOLDER
+
+FOLDER holds ``carcinoma.csv``, ``values.csv`` and ``gss82.csv``, the data sets of R's poLCA.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import ppl_models as ppl
+
+# Total log-likelihoods: mclust's for Old Faithful, and those of poLCA's help pages.
+FAITHFUL = {(1, "full"): -1289.797, (2, "full"): -1130.264, (3, "tied"): -1126.326}
+LATENT_CLASS = {
+    "carcinoma": {2: -317.2568, 3: -293.705, 4: -289.2858},
+    "values": {1: -543.6498, 2: -504.4677, 3: -503.3011},
+    "gss82": {2: -2783.268, 3: -2754.545, 4: -2746.621},
+}
+
+
+def report(name, model, X, published, seeds):
+    reached, seconds = [], []
+    for seed in range(seeds):
+        start = time.perf_counter()
+        model.set_params(prior=None, random_state=seed).fit(X)
+        seconds.append(time.perf_counter() - start)
+        reached.append(model.score_samples(X).sum())
+    hits = sum(value >= published - 0.02 for value in reached)
+    print(f"| {name} | {published:.3f} | {np.median(reached):.3f} | {hits} of {seeds} | {1000 * np.median(seconds):.0f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, default=10)
+    args = parser.parse_args()
+    print("| Data and model | Reference | Median reached | Seeds within 0.02 | Fit, ms |\n" + "| --- " * 5 + "|")
+    for (k, kind), value in FAITHFUL.items():
+        report(f"Old Faithful, {k} {kind}", ppl.GaussianMixture(k, kind), ppl.datasets.load_faithful(), value, args.seeds)
+    for name, figures in LATENT_CLASS.items():
+        for k, value in figures.items():
+            report(f"{name}, {k} classes", ppl.LatentClass(k), pd.read_csv(args.folder / f"{name}.csv"), value, args.seeds)
+
+
+if __name__ == "__main__":
+    main()

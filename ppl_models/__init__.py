@@ -1,0 +1,43 @@
+"""A zoo of generative models: Pyro stories that read like the textbook and fit fast."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ppl_models.io import datasets
+    from ppl_models.models.mixture import GaussianMixture, LatentClass, Mixture
+    from ppl_models.models.single import Bernoulli, Categorical, Gaussian, JointTable
+    from ppl_models.workflow.loading import load
+
+__version__ = "0.1.0.dev0"
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "GaussianMixture",
+    "JointTable",
+    "LatentClass",
+    "Mixture",
+    "datasets",
+    "load",
+]
+
+# Names resolve on first use, so that the command line answers without waiting for torch.
+_HOMES = {
+    "models.mixture": ["GaussianMixture", "LatentClass", "Mixture"],
+    "models.single": ["Bernoulli", "Categorical", "Gaussian", "JointTable"],
+    "workflow.loading": ["load"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "datasets":
+        return import_module(f"{__name__}.io.datasets")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

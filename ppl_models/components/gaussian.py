@@ -1,0 +1,254 @@
+"""Numeric columns: what the four covariance types share, and the two that keep correlations."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ppl_models.components.base import MOST_PARAMETERS, Component, Params, Quantity, as_parameter, require
+from ppl_models.components.scales import measure
+from ppl_models.distributions.priors import Within
+from ppl_models.distributions.rows import MultivariateNormal
+from ppl_models.distributions.supports import Located, PrecisionMatrices
+from ppl_models.io.columns import Column
+from ppl_models.kernels import diagonal, gaussian
+from ppl_models.kernels.chunks import Sums
+from ppl_models.kernels.mixing import one_hot
+from ppl_models.kernels.noise import normal
+from ppl_models.kernels.rows import Rows
+
+_WEAK = 0.01
+SINGULAR = 1e-7  # of a column's scale: without a prior, a narrower state has collapsed and is marked with NaN
+
+
+class GaussianColumns(Component):
+    """A normal-Wishart prior, or its counterpart for independent columns.
+
+    The weak prior adds one row to each state, a tenth of the columns' local scale away from its mean. With several
+    states it also keeps each standard deviation above the column's grain, so that none collapses onto tied values.
+    """
+
+    def weak_prior(self, rows: Rows) -> Params:
+        scales = measure(rows)
+        covariance = _WEAK * scales.local.square()
+        binds = (self.n_states > 1) & (scales.grain.square() * (rows.total + 1) > covariance)
+        return {
+            "mean": scales.mean,
+            "mean_precision": _WEAK * (scales.local / scales.sd).min().square(),
+            "degrees_of_freedom": covariance.new_tensor(len(self.columns) + 1),
+            "covariance": covariance,
+            "min_sd": scales.grain * binds,
+            "scale": scales.local,
+        }
+
+    def check_prior(self, prior: Params) -> None:
+        d = len(self.columns)
+        require(prior["degrees_of_freedom"] > d, f"prior['degrees_of_freedom'] must exceed the {d} numeric columns.")
+        require(prior["min_sd"] >= 0, "prior['min_sd'] must not be negative.")
+        for name in ("mean_precision", "scale"):
+            require(prior[name] > 0, f"prior[{name!r}] must be positive.")
+        if prior["covariance"].dim() == 2:
+            roots_of(prior["covariance"], "prior['covariance']")
+        else:
+            require(prior["covariance"] > 0, "prior['covariance'] must be positive.")
+
+    @cached_property
+    def floor(self) -> Tensor:
+        return self.prior["min_sd"] * (not self.flat)
+
+    @cached_property
+    def has_floor(self) -> bool:
+        return bool(self.floor.any())
+
+    @cached_property
+    def extra_rows(self) -> float:
+        """The rows that the prior on the covariance is worth."""
+        return float(self.prior["degrees_of_freedom"]) - len(self.columns)
+
+    @cached_property
+    def prior_variances(self) -> Tensor:
+        covariance = self.prior["covariance"]
+        return covariance.diagonal() if covariance.dim() == 2 else covariance
+
+    def means_site(self, build: Any) -> Tensor:
+        support = Located(self.prior["mean"], self.prior["scale"])
+        return self.site("means", Within(build, self.shapes["means"], support).to_event(1))
+
+    def shifts(self, means: Tensor, count: Tensor, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """How far the means move in an M-step, the weight behind that, and the way from the old means to the prior's."""
+        to_prior, pull = self.prior["mean"] - means, self.prior["mean_precision"]
+        if not self.flat:
+            count, first = count + pull, first + pull * to_prior
+        return first / count.clamp(min=1e-300), count, to_prior
+
+    def features(self, x: Tensor) -> Tensor:
+        return (x - x.nanmean(0).nan_to_num()) / self.prior["scale"]
+
+    def rough_moments(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Each state's means, and its variances shrunk towards the average state's."""
+        centre = x.nanmean(0).where(~x.isnan().all(0), self.prior["mean"])
+        means = centre.expand(*weights.shape[:-1], -1)
+        count, first, _ = diagonal.moments(x, weights, means)
+        means = means + first / count.clamp(min=1e-300)
+        count, _, second = diagonal.moments(x, weights, means)
+        pooled = (second.sum(-2, keepdim=True) + self.prior_variances) / (count.sum(-2, keepdim=True) + 1)
+        return means, (second + 3 * pooled) / (count + 3)
+
+
+class FullGaussian(GaussianColumns):
+    """Each state has its own mean and covariance matrix."""
+
+    tied = False
+
+    def sample_parameters(self) -> Params:
+        def wishart() -> Any:
+            return dist.Wishart(self.prior["degrees_of_freedom"], precision_matrix=self.scatter, validate_args=False)
+
+        def normal_around_prior_mean() -> Any:
+            precision = self.prior["mean_precision"] * precisions
+            return dist.MultivariateNormal(self.prior["mean"], precision_matrix=precision, validate_args=False)
+
+        precisions = self.site("precisions", Within(wishart, self.shapes["roots"], self.support).to_event(1))
+        means = self.means_site(normal_around_prior_mean)
+        return {"means": means, "roots": torch.linalg.cholesky(precisions)}
+
+    def distribution(self, params: Params, z: Tensor) -> Any:
+        return MultivariateNormal(params["means"], params["roots"], z)
+
+    def __init__(self, columns: Sequence[Column], n_states: int, device: torch.device) -> None:
+        super().__init__(columns, n_states, device)
+        d = len(columns)
+        self.n_matrices = 1 if self.tied else n_states
+        self.state_cost = d * (d + 3) / 2
+        require(
+            n_states * d * d <= MOST_PARAMETERS,
+            f"{n_states} covariance matrices over {d:,} columns need {n_states * d * d:,} numbers, and the limit is "
+            f"{MOST_PARAMETERS:,}. Use covariance_type='diag'.",
+        )
+
+    @cached_property
+    def scatter(self) -> Tensor:
+        covariance = self.prior["covariance"]
+        return covariance if covariance.dim() == 2 else torch.diag(covariance)
+
+    @cached_property
+    def support(self) -> PrecisionMatrices:
+        return PrecisionMatrices(self.prior["scale"], self.floor)
+
+    def sites(self, params: Params) -> Params:
+        return {"precisions": params["roots"] @ params["roots"].mT, "means": params["means"]}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        d = len(self.columns)
+        return {"means": (self.n_states, d), "roots": (self.n_matrices, d, d)}
+
+    @property
+    def n_parameters(self) -> int:
+        d = len(self.columns)
+        return self.n_states * d + self.n_matrices * d * (d + 1) // 2
+
+    @cached_property
+    def _extra_rows_per_matrix(self) -> float:
+        """The Wishart's share, and one row for each mean that the matrix governs."""
+        return self.extra_rows - 1 + self.n_states / self.n_matrices
+
+    def log_prior(self, params: Params) -> Tensor:
+        roots = params["roots"]
+        volume = (roots.diagonal(dim1=-2, dim2=-1).square() * self.prior_variances).log().sum((-1, -2))
+        if self.prior["covariance"].dim() == 2:
+            trace = (self.scatter @ roots * roots).sum((-1, -2, -3))
+        else:
+            trace = (torch.linalg.vector_norm(roots, dim=-1).square() * self.prior_variances).sum((-1, -2))
+        distance = ((params["means"] - self.prior["mean"])[..., None, :] @ roots).square().sum((-1, -2, -3))
+        return 0.5 * (self._extra_rows_per_matrix * volume - trace - self.prior["mean_precision"] * distance)
+
+    def log_density(self, params: Params, x: Tensor) -> Tensor:
+        return gaussian.log_density(x, params["means"], params["roots"])
+
+    def statistics(self, params: Params, x: Tensor, weights: Tensor) -> Sums:
+        return gaussian.moments(x, weights, params["means"], params["roots"])._asdict()
+
+    def _floored(self, roots: Tensor) -> Tensor:
+        return gaussian.raise_to_floor(roots, self.floor) if self.has_floor else roots
+
+    def mode(self, params: Params, sums: Sums) -> Params:
+        count = sums["rows"][..., None]
+        shift, weight, to_prior = self.shifts(params["means"], count, sums["first"])
+        scatter = sums["second"].addcmul((weight * shift)[..., None], shift[..., None, :], value=-1)
+        if not self.flat:
+            scatter.addcmul_((self.prior["mean_precision"] * to_prior)[..., None], to_prior[..., None, :])
+        if self.tied:
+            scatter, count = scatter.sum(-3, keepdim=True), count.sum(-2, keepdim=True)
+        if self.flat:
+            roots = gaussian.precision_roots(scatter.div_(count[..., None]))
+            roots = roots.masked_fill_((roots * self.prior["scale"][:, None]).abs() > 1 / SINGULAR, torch.nan)
+        else:
+            scatter.add_(self.scatter).div_(count[..., None] + self._extra_rows_per_matrix)
+            roots = self._floored(gaussian.precision_roots(scatter))
+        return {"means": params["means"] + shift, "roots": roots}
+
+    def start(self, x: Tensor, weights: Tensor) -> Params:
+        means, variances = self.rough_moments(x, weights)
+        count, _, scatter = gaussian.moments(x, weights, means, torch.diag_embed(variances.rsqrt()))
+        count = count[..., None, None]
+        pooled = (scatter.sum(-3, keepdim=True) + self.scatter) / (count.sum(-3, keepdim=True) + 1)
+        extra = len(self.columns) + 2
+        covariances = pooled if self.tied else scatter.add_(extra * pooled).div_(count + extra)
+        return {"means": means, "roots": self._floored(gaussian.precision_roots(covariances))}
+
+    def impute(self, params: Params, x: Tensor, weights: Tensor) -> Tensor:
+        return gaussian.fill(x, weights, params["means"], params["roots"])
+
+    def draw_gaps(self, params: Params, x: Tensor, states: Tensor, rng: np.random.Generator) -> Tensor:
+        weights = one_hot(states, self.n_states)
+        return gaussian.fill(x, weights, params["means"], params["roots"], normal(x.shape, x, rng))
+
+    def corrupt(self, params: Params, noise: Tensor) -> Params:
+        covariances = gaussian.covariances_of(params["roots"]) + torch.diag(noise.square())
+        return {"means": params["means"], "roots": gaussian.precision_roots(covariances)}
+
+    def denoise(self, params: Params, noise: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+        # Tweedie's formula: the clean row is the noisy one, moved by the noise variance times the score.
+        noisy, out = self.corrupt(params, noise), torch.zeros_like(x)
+        for mean, root, share in zip(noisy["means"], noisy["roots"].expand(self.n_states, -1, -1), weights):
+            filled = gaussian.fill(x, torch.ones_like(share)[None], mean[None], root[None])
+            out += share[:, None] * (filled - (filled - mean) @ root @ root.T * noise.square())
+        return out
+
+    def quantities(self, params: Params) -> dict[str, Quantity]:
+        covariances = gaussian.covariances_of(params["roots"])
+        axes = {"column": self.names, "other_column": self.names}
+        return {
+            "means": Quantity(params["means"], {"component": None, "column": self.names}),
+            "covariances": (
+                Quantity(covariances[..., 0, :, :], axes)
+                if self.tied
+                else Quantity(covariances, {"component": None, **axes})
+            ),
+        }
+
+    def from_quantities(self, given: Mapping[str, Any]) -> Params:
+        shape = self.shapes["roots"]
+        covariances = as_parameter(given["covariances"], "covariances", shape[1:] if self.tied else shape)
+        means = as_parameter(given["means"], "means", self.shapes["means"])
+        return {"means": means, "roots": roots_of(covariances.reshape(shape), "covariances")}
+
+
+class TiedGaussian(FullGaussian):
+    """The states share one covariance matrix."""
+
+    tied = True
+
+
+def roots_of(covariances: Tensor, name: str) -> Tensor:
+    """Check a user's covariance matrices, and factorise them."""
+    sd = covariances.diagonal(dim1=-2, dim2=-1).abs().sqrt()
+    require((covariances - covariances.mT).abs() <= 1e-6 * sd[..., None] * sd[..., None, :], f"{name} must be symmetric.")
+    roots = gaussian.precision_roots(covariances)
+    require(roots.isfinite(), f"{name} must be positive definite.")
+    return roots

@@ -1,0 +1,77 @@
+"""The measurements of numeric columns to which the weak Gaussian prior is scaled."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_models.kernels import diagonal
+from ppl_models.kernels.chunks import chunks, sum_chunks
+from ppl_models.kernels.rows import Rows, spread_picks
+
+_SAMPLE = 2048
+
+
+class Scales(NamedTuple):
+    mean: Tensor
+    sd: Tensor  # equal to ``local`` for a constant column, so never zero
+    local: Tensor  # the sd, unless outliers or the distance between clusters inflate that
+    grain: Tensor  # the narrowest Gaussian that gains nothing by sitting on tied values
+
+
+def _grain(values: np.ndarray) -> float:
+    """``values`` are sorted, and not all equal."""
+    edges = np.concatenate([[0], np.flatnonzero(np.diff(values)) + 1, [len(values)]])
+    repeats = np.diff(edges)
+    if (heap := repeats.max()) == 1:
+        return 0.0
+    # Values on a grid: Gaussians half a step wide add up to an even density.
+    steps = np.diff(values[edges[:-1]])
+    grid = 0.5 * np.partition(steps, (len(steps) - 1) // 2)[(len(steps) - 1) // 2]
+    # A heap that holds a share p of the rows must spread over p standard deviations of the rest. A heap among close
+    # neighbours need not spread beyond as many of them as it has rows.
+    first = edges[repeats.argmax()]
+    offsets = np.concatenate([values[:first], values[first + heap :]]) - values[first]
+    reach = np.sort(np.abs(offsets))[min(heap, len(offsets)) - 1]
+    return max(grid, min((heap - 1) / len(values) * offsets.std(), reach))
+
+
+def _local(values: np.ndarray) -> float:
+    """The sd of an even spread whose tenths are as wide as the median tenth of the sorted ``values``."""
+    widths = np.diff(values[np.arange(11) * (len(values) - 1) // 10])
+    widths = np.sort(widths[widths > 0])
+    return widths[(len(widths) - 1) // 2] * 10 / math.sqrt(12)
+
+
+def measure(rows: Rows) -> Scales:
+    """Weights count as repeats. Order statistics come from an even sample, the mean and sd from every row."""
+    d = rows.x.shape[1]
+    size = min(_SAMPLE, max(rows.n, round(rows.total)))
+    picks = spread_picks(rows.weights.cumsum(0), np.random.default_rng(0).random(size))
+    sample = np.sort(rows.x[picks].T.contiguous().cpu().numpy())
+    origin, local, grain = np.zeros(d), np.full(d, np.inf), np.zeros(d)
+    for j, values in enumerate(sample):
+        values = values[: np.searchsorted(values, np.inf)]
+        if not len(values):  # observed too rarely for the sample to catch
+            values = np.sort(rows.x[:, j][~rows.x[:, j].isnan()].cpu().numpy())
+        if len(values):
+            origin[j] = values[len(values) // 2]
+            if values[0] < values[-1]:
+                local[j], grain[j] = _local(values), _grain(values)
+            else:
+                grain[j] = np.inf
+
+    about = torch.from_numpy(origin[None]).to(rows.x)
+    sums = sum_chunks(
+        lambda part: diagonal.moments(rows.x[part], rows.weights[None, part], about)._asdict(), chunks(rows.n, d, d)
+    )
+    shift, square = ((sums[name] / sums["rows"])[0].nan_to_num().cpu().numpy() for name in ("first", "second"))
+    sd = np.sqrt(np.maximum(square - shift**2, 0))
+    local, grain = np.minimum(local, sd), np.minimum(grain, sd)
+    if (constant := sd == 0).any():
+        # A constant column has no scale, so it borrows one. Its grain gives every state the same variance there.
+        borrowed = local[~constant].min() if not constant.all() else np.abs(origin).max() or 1.0
+        sd[constant], local[constant], grain[constant] = borrowed, borrowed, 0.1 * borrowed
+    return Scales(*torch.from_numpy(np.stack([origin + shift, sd, local, grain])).to(rows.x))

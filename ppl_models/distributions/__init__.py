@@ -1,0 +1,1 @@
+"""Pyro distributions that the stories need and Pyro lacks."""

@@ -1,0 +1,183 @@
+"""Distributions over one row of a table. In each, ``log_prob`` treats NaN as a cell to sum or integrate out.
+
+Most take the parameters of S states, stacked on a leading axis, and an integer tensor that says which state each row
+is in. Indexing a covariance matrix by row would cost rows times columns squared.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+
+from ppl_models.kernels import categorical, gaussian, noise, table
+
+
+def stack_states(z: Tensor, parameter: Tensor, event_dim: int) -> Tensor:
+    """Number the states of ``parameter`` (..., K, *event) across the batch axes that Pyro's plates may add."""
+    *batch, states = parameter.shape[: parameter.dim() - event_dim]
+    if not batch:
+        return z
+    return z + states * torch.arange(torch.Size(batch).numel(), device=z.device).reshape(batch)
+
+
+def of_state(parameter: Tensor, z: Tensor) -> Tensor:
+    """``parameter[z]`` for a parameter of shape (..., K, D)."""
+    return parameter.flatten(end_dim=-2)[stack_states(z, parameter, 1)]
+
+
+class Choice(dist.Categorical):
+    """``Categorical``, with exact zeros, and a ``sample`` whose cost does not grow with rows times categories."""
+
+    def __init__(self, probs: Tensor) -> None:
+        self.probs = self._param = self.shared = probs
+        self._num_events = probs.shape[-1]
+        torch.distributions.Distribution.__init__(self, probs.shape[:-1], validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Choice":
+        new = Choice(self.probs.expand(*batch_shape, -1))
+        new.shared = self.shared
+        return new
+
+    @property
+    def logits(self) -> Tensor:
+        return self.shared.log().expand_as(self.probs)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        if self.shared.dim() > 1:
+            return super().sample(sample_shape)
+        running = self.shared.detach().cumsum(0)
+        uniforms = noise.uniform(self.shape(sample_shape), running, noise.generator_from_torch())
+        return torch.searchsorted(running[:-1] / running[-1], uniforms, right=True)
+
+
+class _Row(TorchDistribution):
+    arg_constraints: ClassVar[dict] = {}
+    support = constraints.dependent(event_dim=1)
+
+    def __init__(self, batch_shape: Sequence[int], width: int) -> None:
+        super().__init__(torch.Size(batch_shape), torch.Size([width]), validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Any:
+        new = copy.copy(self)
+        new._batch_shape = torch.Size(batch_shape)
+        return new
+
+
+class WithGaps(_Row):
+    """Independent cells, each from a scalar distribution whose last batch axis runs over the columns."""
+
+    def __init__(self, cells: Any) -> None:
+        self.cells = cells
+        super().__init__(cells.batch_shape[:-1], cells.batch_shape[-1])
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self.cells.expand(self.shape(sample_shape)).sample()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        # A masked NaN would still poison the gradient, so a valid value stands in for it.
+        return self.cells.log_prob(value.nan_to_num(0.0)).masked_fill(value.isnan(), 0.0).sum(-1)
+
+
+class _ByState(_Row):
+    def __init__(self, states: Tensor, width: int) -> None:
+        self.states = states
+        super().__init__(states.shape, width)
+
+    def _log_densities(self, x: Tensor) -> Tensor:
+        """Shape (S, N)."""
+        raise NotImplementedError
+
+    def _draw(self, states: Tensor) -> Tensor:
+        """Shape (N, D)."""
+        raise NotImplementedError
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        rows = torch.arange(value.shape[:-1].numel(), device=value.device).reshape(value.shape[:-1])
+        return self._log_densities(value.reshape(-1, value.shape[-1]))[self.states.expand(self.batch_shape), rows]
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        shape = self.shape(sample_shape)
+        with torch.no_grad():
+            return self._draw(self.states.expand(shape[:-1]).flatten()).reshape(shape)
+
+
+class MultivariateNormal(_ByState):
+    """Row ~ Normal(means[z], precision = roots[z] roots[z]'). States may share one root."""
+
+    def __init__(self, means: Tensor, roots: Tensor, z: Tensor) -> None:
+        d = means.shape[-1]
+        self.means, self.roots = means.reshape(-1, d), roots.expand(*means.shape, d).reshape(-1, d, d)
+        super().__init__(stack_states(z, means, 1), d)
+
+    def _log_densities(self, x: Tensor) -> Tensor:
+        return gaussian.plain_log_density(x, self.means, self.roots)
+
+    def _draw(self, states: Tensor) -> Tensor:
+        white = noise.normal((len(states), *self.event_shape), self.means, noise.generator_from_torch())
+        return gaussian.colour(white, states, self.means, gaussian.invert_lower(self.roots))
+
+
+class Normals(_ByState):
+    """Cell j ~ Normal(means[z, j], scales[z, j]). The columns may share one scale."""
+
+    def __init__(self, means: Tensor, scales: Tensor, z: Tensor) -> None:
+        self.means, self.scales = means.flatten(end_dim=-2), scales.expand_as(means).flatten(end_dim=-2)
+        super().__init__(stack_states(z, means, 1), means.shape[-1])
+
+    def _log_densities(self, x: Tensor) -> Tensor:
+        return WithGaps(dist.Normal(self.means[:, None], self.scales[:, None], validate_args=False)).log_prob(x)
+
+    def _draw(self, states: Tensor) -> Tensor:
+        white = noise.normal((len(states), *self.event_shape), self.means, noise.generator_from_torch())
+        return white.mul_(self.scales.index_select(0, states)).add_(self.means.index_select(0, states))
+
+
+class Categoricals(_ByState):
+    """Cell j ~ Categorical(column j's stretch of log_probs[z])."""
+
+    def __init__(self, log_probs: Tensor, layout: categorical.Layout, z: Tensor) -> None:
+        self.log_probs, self.layout = log_probs.flatten(end_dim=-2), layout
+        super().__init__(stack_states(z, log_probs, 1), len(layout.sizes))
+
+    def _log_densities(self, x: Tensor) -> Tensor:
+        return categorical.plain_log_density(x, self.layout, self.log_probs)
+
+    def _draw(self, states: Tensor) -> Tensor:
+        uniforms = noise.uniform((len(states), *self.event_shape), states, noise.generator_from_torch())
+        return categorical.draw(self.log_probs.exp(), self.layout, states, uniforms)
+
+
+class JointCategorical(_ByState):
+    """The whole row ~ Categorical(probs[z]), over every combination of the columns' categories."""
+
+    def __init__(self, probs: Tensor, sizes: Sequence[int], z: Tensor) -> None:
+        self.probs, self.sizes = probs.flatten(end_dim=-2), sizes
+        super().__init__(stack_states(z, probs, 1), len(sizes))
+
+    def _log_densities(self, x: Tensor) -> Tensor:
+        return table.marginal(x, self.sizes, self.probs).log()
+
+    def _draw(self, states: Tensor) -> Tensor:
+        cells = torch.empty_like(states)
+        for state in states.unique():
+            cells[states == state] = Choice(self.probs[state]).sample((int((states == state).sum()),))
+        return table.categories(cells, self.sizes)
+
+
+class SideBySide(_Row):
+    """Independent groups of columns: ``parts[i]`` fills the positions ``columns[i]``."""
+
+    def __init__(self, parts: Sequence[Any], columns: Sequence[Tensor]) -> None:
+        self.parts, self.columns = parts, columns
+        super().__init__(torch.broadcast_shapes(*(part.batch_shape for part in parts)), sum(map(len, columns)))
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        draws = [part.expand(self.batch_shape).sample(sample_shape) for part in self.parts]
+        return torch.cat(draws, -1)[..., torch.cat(list(self.columns)).argsort()]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return sum(part.log_prob(value[..., columns]) for part, columns in zip(self.parts, self.columns))

@@ -1,0 +1,178 @@
+"""The questions that every fitted model answers about rows."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ppl_models.components.base import Params
+from ppl_models.estimator import anomaly, checks
+from ppl_models.estimator.fitting import Fittable
+from ppl_models.inference import em
+from ppl_models.inference.family import check_possible
+from ppl_models.inference.runtime import make_rng
+from ppl_models.kernels.rows import Rows, spread_picks
+
+_FOLDS = 10
+
+
+class RowVerbs(Fittable):
+    def _generator(self, random_state: Any) -> np.random.Generator:
+        self._check_fitted()
+        return self._rng if random_state is None else make_rng(random_state)
+
+    def _scores(self, params: Params, x: Tensor) -> Tensor:
+        return self._by_chunk(x, (), lambda rows, _: self.family_.log_prob(params, rows))
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """log p(observed cells) of each row, in nats and in the data's own units. A row of gaps scores 0."""
+        x = self._read(X)[2]
+        return self._scores(self.params_, x).numpy()
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean of ``score_samples``. ``y`` is ignored."""
+        self._check_fitted()
+        table, weights, _, _ = self._weighted(X, sample_weight)
+        return float(np.average(self.score_samples(table), weights=weights))
+
+    def _deviance(self, X: Any, sample_weight: Any) -> tuple[float, float]:
+        """Minus twice the log-likelihood, and the number of rows."""
+        table, weights, _, _ = self._weighted(X, sample_weight)
+        n = table.n if weights is None else float(weights.sum())
+        return -2 * n * self.score(table, sample_weight=weights), n
+
+    def aic(self, X: Any, sample_weight: Any = None) -> float:
+        """Akaike's information criterion. Lower is better."""
+        return self._deviance(X, sample_weight)[0] + 2 * self.n_parameters_
+
+    def bic(self, X: Any, sample_weight: Any = None) -> float:
+        """The Bayesian information criterion. Lower is better."""
+        deviance, n = self._deviance(X, sample_weight)
+        return deviance + self.n_parameters_ * math.log(n)
+
+    def _draw_gaps(self, x: Tensor, rng: np.random.Generator) -> Tensor:
+        seed = int(rng.integers(2**62))
+
+        def draw(rows: Tensor, part: slice) -> Tensor:
+            return self.family_.draw_gaps(self.params_, rows, np.random.default_rng([seed, part.start]))
+
+        return self._by_chunk(x, (x.shape[1],), draw)
+
+    def sample(self, n: int = 1, given: Mapping[Any, Any] | None = None, random_state: Any = None) -> Any:
+        """Draw ``n`` new rows, in the container and dtypes of the training data.
+
+        Args:
+            given: values on which to condition, by column, such as ``{"species": "Adelie"}``.
+            random_state: makes the call repeatable. Without it, each call continues the model's own stream.
+        """
+        rng, n = self._generator(random_state), checks.whole_number(n, "n", least=0)
+        if given is not None and not isinstance(given, Mapping):
+            raise TypeError(f"given must be a dict from column to value, got {type(given).__name__}.")
+        if not given:
+            return self.schema_.decode(self._simulate(self.params_, n, rng))
+        row = torch.full((1, len(self.schema_.columns)), torch.nan, dtype=torch.float64)
+        for name, value in given.items():
+            j = self.schema_.index(name)
+            if pd.api.types.is_list_like(value) and not isinstance(value, tuple):
+                raise ValueError(f"given[{name!r}] must be one value. To condition on a frame, use impute with n_draws.")
+            row[0, j] = self.schema_.columns[j].encode(pd.Series([value]))[0]
+        return self.schema_.decode(self._draw_gaps(row.expand(n, -1), rng))
+
+    def impute(self, X: Any, n_draws: int | None = None, random_state: Any = None) -> Any:
+        """A copy of ``X`` with each gap at its conditional mean, or its mode if it is a category.
+
+        With ``n_draws``, a list of that many copies whose gaps are drawn from their joint conditional. Observed cells
+        never change, nor do columns that the model leaves out.
+        """
+        table, columns, x = self._read(X)
+        if n_draws is None:
+            filled = self._by_chunk(x, (x.shape[1],), lambda rows, _: self.family_.impute(self.params_, rows))
+            return table.replaced(columns, filled.numpy(), only_gaps=True)
+        rng, n_draws = self._generator(random_state), checks.whole_number(n_draws, "n_draws")
+        return [table.replaced(columns, self._draw_gaps(x, rng).numpy(), only_gaps=True) for _ in range(n_draws)]
+
+    def denoise(self, X: Any, noise: Any) -> Any:
+        """The expected clean rows behind ``X``, if the model describes clean rows. Gaps are filled too.
+
+        Args:
+            noise: one number, or one for each column as a list or dict. For a numeric column it is the standard
+                deviation of added Gaussian noise. For a categorical one it is the probability that a cell was replaced
+                by another category, and the result is the most probable one. Counts are taken as exact.
+        """
+        table, columns, x = self._read(X)
+        levels = checks.noise_levels(noise, self.schema_).to(self._device)
+        clean = self._by_chunk(x, (x.shape[1],), lambda rows, _: self.family_.denoise(self.params_, rows, levels))
+        return table.replaced(columns, clean.numpy(), only_gaps=False)
+
+    def _class_probabilities(self, X: Any, target: Any) -> tuple[Any, Tensor, Any]:
+        """The input, p(target | the other observed cells) for each row, and the target's column."""
+        self._check_fitted()
+        j = self.schema_.index(target)
+        column = self.schema_.columns[j]
+        if not column.categories:
+            raise ValueError(f"target must be a categorical column, but {target!r} is numeric. Use impute to predict it.")
+        table, _, others = self._read(X, without=j)
+        x = torch.cat([others[:, :j], others.new_zeros(table.n, 1), others[:, j:]], 1)
+        joint = torch.stack([self._scores(self.params_, x.index_fill_(1, torch.tensor([j]), c)) for c in range(len(column.categories))], 1)
+        check_possible(joint.amax(1))
+        return table, joint.softmax(1), column
+
+    def _predict_target_proba(self, X: Any, target: Any) -> Any:
+        table, probabilities, column = self._class_probabilities(X, target)
+        return table.beside(probabilities.numpy(), list(column.categories))
+
+    def _predict_target(self, X: Any, target: Any) -> Any:
+        table, probabilities, column = self._class_probabilities(X, target)
+        return table.beside(column.decode(probabilities.argmax(1).numpy()), target)
+
+    def _judge(self, params: Params) -> anomaly.Judge:
+        simulated = self._simulate(params, anomaly.SIMULATED_ROWS, np.random.default_rng(self._seed))
+        return anomaly.Judge(partial(self._scores, params), simulated)
+
+    def _held_out(self, kept: tuple[Rows, bool] | None, rng: np.random.Generator) -> Iterator[tuple[anomaly.Judge, Tensor]]:
+        """Models, each with rows that it did not see or that score as if it had not."""
+        if kept is None:  # built from parameters: the model is all that is known of the data
+            yield self._judge(self.params_), self._simulate(self.params_, anomaly.CALIBRATION_ROWS, rng)
+            return
+        rows, plenty = kept
+        size = min(anomaly.CALIBRATION_ROWS, round(rows.total))
+        picks = spread_picks(rows.weights.cumsum(0), rng.random(size))
+        if plenty or size < 2:
+            yield self._judge(self.params_), rows.x[picks].cpu()
+            return
+        quick = self._settings()._replace(n_init=3, max_iter=50, tol=1e-3, progress=False)
+        folds = min(size, math.ceil(_FOLDS * size / rows.total))
+        for fold in picks[torch.from_numpy(rng.permutation(size))].tensor_split(folds):
+            left = rows.weights.index_add(0, fold, -torch.ones_like(fold).double())
+            rest: Rows = rows._replace(weights=left).take(left > 1e-9)
+            try:
+                # A small fit starts afresh, since its choice of clusters is itself overfitted.
+                fit = em.fit_em(self.family_, rest, quick, rng) if rows.total <= size else em.climb(self.family_, self.params_, rest, quick)
+            except ValueError:  # maximum likelihood that needs every row
+                warnings.warn("A calibration fit collapsed, so anomaly p-values may be too small.", stacklevel=2)
+                yield self._judge(self.params_), rows.x[fold].cpu()
+            else:
+                yield self._judge(fit.params), rows.x[fold].cpu()
+
+    def _calibrated(self) -> anomaly.Calibration:
+        kept = self._calibration_rows  # read first: another thread drops it only after setting the calibration
+        if self._calibration is None:
+            rng = np.random.default_rng(self._seed + 1)
+            self._calibration = anomaly.calibrate(self._held_out(kept, rng), rng)
+            self._calibration_rows = None
+        return self._calibration
+
+    def anomaly_pvalues(self, X: Any) -> np.ndarray:
+        """For each row, an estimate of how often an ordinary new row is as unlikely.
+
+        The values are comparable whichever cells are missing, and are calibrated on rows that the fit did not see.
+        Unless the training data were plentiful, the first call cross-validates the model to get those.
+        """
+        x = self._read(X)[2]
+        return anomaly.pvalues(self._judge(self.params_), self._calibrated(), x)

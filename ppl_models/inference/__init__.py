@@ -1,0 +1,1 @@
+"""The engines. Each works through the `Family` interface and knows no particular model."""

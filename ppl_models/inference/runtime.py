@@ -1,0 +1,42 @@
+"""Keeping our runs of Pyro apart from each other and from the user's program."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from tqdm.auto import tqdm
+
+_LOCK = threading.RLock()  # Pyro's handler stack and parameter store, and torch's generator, are global
+
+
+@contextmanager
+def isolated(rng: np.random.Generator, device: torch.device) -> Iterator[None]:
+    """Run Pyro with an empty parameter store, unseen by the caller's handlers, and seeded from ``rng``."""
+    seed = int(rng.integers(2**62))
+    gpus = [device] if device.type == "cuda" else []
+    with _LOCK, torch.random.fork_rng(gpus), pyro.poutine.block(), pyro.get_param_store().scope():
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+def make_rng(random_state: Any) -> np.random.Generator:
+    """A generator of our own. A generator that the user passes in moves on by one draw."""
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31)
+    elif isinstance(random_state, np.random.Generator):
+        random_state = random_state.integers(2**62)
+    elif random_state is not None and not (isinstance(random_state, int | np.integer) and random_state >= 0):
+        raise ValueError(f"random_state must be None, a whole number from 0 or a NumPy generator, got {random_state!r}.")
+    return np.random.default_rng(random_state)
+
+
+def progress_bar(label: str, total: int | None, enabled: bool) -> tqdm:
+    """A bar on standard error that appears only once a job has run for two seconds."""
+    return tqdm(desc=label, total=total, delay=2, leave=False, disable=not enabled)

@@ -1,0 +1,1 @@
+"""Tables to tensors and back, the saved-model file, and the bundled data sets."""

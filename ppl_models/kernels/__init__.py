@@ -1,0 +1,1 @@
+"""Numerics on tensors. Nothing here knows a model, a prior or a frame."""

@@ -1,0 +1,76 @@
+"""Splitting a job over rows into cache-sized chunks, and running them on threads.
+
+The split depends on the job alone, so a result does not change with the number of threads, which follows
+``torch.get_num_threads()``.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, reduce
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+U = TypeVar("U")
+Sums = dict[str, Tensor]
+
+CHUNK_CELLS = 2**18  # numbers that a chunk's working arrays hold
+WORTH_A_THREAD = 2**22  # multiplications; below this, waking a thread costs more than it saves
+_MOST_TASKS = 32
+_thread = threading.local()
+
+
+@cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, "ppl_models", initializer=setattr, initargs=(_thread, "pooled", True))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def in_threads(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+    """``map``, on the shared pool. A call from within the pool runs in its own thread."""
+    if len(items) < 2 or getattr(_thread, "pooled", False) or torch.get_num_threads() < 2:
+        return map(function, items)
+    return _pool(torch.get_num_threads()).map(function, items)
+
+
+def split(n: int, parts: int) -> list[slice]:
+    """Cut ``range(n)`` into at most ``parts`` nearly equal slices."""
+    parts = max(1, min(parts, n))
+    return [slice(n * i // parts, n * (i + 1) // parts) for i in range(parts)]
+
+
+def chunks(n: int, width: int, cost: float = 0) -> list[slice]:
+    """Slices over ``n`` rows that each need ``width`` numbers of memory and ``cost`` multiplications."""
+    parts = -(-n // max(256, CHUNK_CELLS // width))
+    if parts > 1 or n * cost > WORTH_A_THREAD:
+        parts += parts % 2
+    return split(n, parts)
+
+
+def add(a: Sums, b: Sums) -> Sums:
+    return {name: a[name] + b[name] for name in a}
+
+
+def sum_chunks(function: Callable[[slice], Sums], parts: Sequence[slice]) -> Sums:
+    """Add up ``function`` over the chunks."""
+    tasks = [parts[task] for task in split(len(parts), _MOST_TASKS)]
+    return reduce(add, in_threads(lambda task: reduce(add, map(function, task)), tasks))
+
+
+def fill_chunks(out: Tensor, function: Callable[[slice], Tensor], parts: Sequence[slice]) -> Tensor:
+    """Write ``function`` of each chunk into its rows of ``out``, which is on the CPU."""
+    target = out.numpy()
+
+    def run(task: slice) -> None:
+        for rows in parts[task]:
+            target[rows] = function(rows).cpu().numpy()
+
+    list(in_threads(run, split(len(parts), _MOST_TASKS)))
+    return out

@@ -1,0 +1,25 @@
+"""Numba kernels for float64 arrays on the CPU.
+
+Each is called through the module of the same name one level up, which also holds its plain torch twin.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from torch import Tensor
+
+# No ``parallel=True``: the kernels release the interpreter lock and ``kernels.chunks`` runs them on ordinary threads,
+# which is safe when users fit from several threads or fork afterwards.
+kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
+
+
+def serves(*tensors: Tensor) -> bool:
+    """Whether the compiled route applies: the tensors are on the CPU and need no gradient."""
+    return all(tensor.is_cpu and not tensor.requires_grad for tensor in tensors)
+
+
+def array(tensor: Tensor, *shape: Any) -> np.ndarray:
+    """A C-ordered view of ``tensor``, reshaped if a shape is given. It copies only a strided tensor."""
+    values = np.ascontiguousarray(tensor.numpy())
+    return values.reshape(shape) if shape else values

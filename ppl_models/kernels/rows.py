@@ -1,0 +1,64 @@
+"""The data that an engine fits: weighted rows, some of which may have a known state."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_models.kernels.compiled import array, serves
+from ppl_models.kernels.compiled.distinct import distinct_rows
+
+_MOST_DISTINCT = 2**15
+
+
+class Rows(NamedTuple):
+    x: Tensor  # (N, D) float64, NaN for a gap
+    weights: Tensor  # (N,), positive: how many times each row counts
+    labels: Tensor | None = None  # (N,) float64: the row's state, or NaN
+
+    @property
+    def n(self) -> int:
+        return len(self.weights)
+
+    @property
+    def total(self) -> float:
+        return float(self.weights.sum())
+
+    def take(self, index: slice | Tensor) -> "Rows":
+        return Rows(self.x[index], self.weights[index], None if self.labels is None else self.labels[index])
+
+    def to(self, device: torch.device | str) -> "Rows":
+        return Rows(self.x.to(device), self.weights.to(device), None if self.labels is None else self.labels.to(device))
+
+    def merged(self) -> "Rows":
+        """Merge equal rows, if few are distinct, and order them by content.
+
+        Discrete data shrink greatly, and a fit no longer depends on the rows' order or on whether a row was repeated
+        or weighted.
+        """
+        cells = self.x if self.labels is None else torch.cat([self.x, self.labels[:, None]], 1)
+        index, totals, hashes = distinct_rows(array(cells).view(np.uint64), array(self.weights), _MOST_DISTINCT)
+        if not len(index):
+            return self
+        order = np.argsort(hashes)
+        return self.take(torch.from_numpy(index[order]))._replace(weights=torch.from_numpy(totals[order]))
+
+    def sample(self, most: int, rng: np.random.Generator) -> "Rows":
+        """At most ``most`` rows that stand for all of them, with the same total weight."""
+        if self.n <= most:
+            return self
+        index, repeats = spread_picks(self.weights.cumsum(0), rng.random(most)).unique_consecutive(return_counts=True)
+        return self.take(index)._replace(weights=repeats.double() * (self.total / most))
+
+
+def spread_picks(running_weights: Tensor, uniforms: np.ndarray) -> Tensor:
+    """Pick one row from each of ``len(uniforms)`` stretches of equal weight."""
+    n = len(uniforms)
+    points = torch.from_numpy((np.arange(n) + uniforms) / n).to(running_weights) * running_weights[-1]
+    return torch.searchsorted(running_weights, points, right=True).clamp(max=len(running_weights) - 1)
+
+
+def select_columns(x: Tensor, columns: Tensor) -> Tensor:
+    """``x[:, columns]``. NumPy does this several times faster than torch on the CPU."""
+    return torch.from_numpy(x.numpy().take(columns.numpy(), 1)) if serves(x) else x[:, columns]

@@ -1,0 +1,1 @@
+"""One module for each family: its Pyro story first, then its estimators."""

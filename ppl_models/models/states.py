@@ -1,0 +1,186 @@
+"""What single distributions and mixtures share: rows that are independent, each from one state of a component."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from ppl_models.components.base import Component, Params, Quantity, require
+from ppl_models.estimator import checks
+from ppl_models.estimator.saving import Estimator
+from ppl_models.inference.family import Family, Fit, check_possible
+from ppl_models.inference.runtime import isolated, make_rng
+from ppl_models.inference.seeding import seed_weights
+from ppl_models.io.columns import Column
+from ppl_models.io.schema import Schema
+from ppl_models.kernels import mixing
+from ppl_models.kernels.chunks import Sums, chunks, sum_chunks
+from ppl_models.kernels.noise import uniform
+from ppl_models.kernels.rows import Rows
+
+_SEED_ROWS = 2048
+
+
+def count_rows(x: Tensor | None, n: int | None) -> int:
+    """The size of a story's plate."""
+    if x is None and n is None:
+        raise TypeError("Pass the data tensor, model.to_tensor(X), or n= rows to simulate.")
+    if x is not None and not (isinstance(x, Tensor) and x.dim() == 2):
+        raise TypeError("x must be the tensor of rows and columns that model.to_tensor(X) returns.")
+    return len(x) if x is not None else int(n or 0)
+
+
+class StateFamily(Family):
+    """The exact routes. A single distribution takes them as they are, with its one state; a mixture adds weights."""
+
+    def __init__(self, component: Component, prior: Params, flat: bool) -> None:
+        component.check_prior(prior)
+        self.component, self.prior, self.n_states = component.with_prior(prior, flat), prior, component.n_states
+        self.shapes, self.n_parameters = component.shapes, component.n_parameters
+        self.row_cost = self.n_states * (component.state_cost + 30)  # 30 for the exponential and the bookkeeping
+        self.row_width = self.n_states + len(component.columns)
+
+    def log_weights(self, params: Params) -> Tensor:
+        """log p(state), shape (..., K)."""
+        name, shape = next(iter(self.shapes.items()))
+        return params[name].new_zeros(*params[name].shape[: -len(shape)], 1)
+
+    def sites(self, params: Params) -> Params:
+        return self.component.sites(params)
+
+    def params_from(self, sites: Params) -> Params:
+        return pyro.poutine.condition(self.component.sample_parameters, sites)()
+
+    def _seeds(self, rows: Rows, numbers: range, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """A sample of the rows, and a rough assignment of them to states for each restart."""
+        sample = rows.sample(max(_SEED_ROWS, 64 * self.n_states), rng)
+        if rows.labels is not None and sample is not rows:  # a few labels must not be lost in the sampling
+            known = rows.take(~rows.labels.isnan()).sample(_SEED_ROWS, rng)
+            sample = Rows(*(torch.cat(parts) for parts in zip(sample, known)))
+        if self.n_states == 1:
+            return sample.x, sample.weights.expand(len(numbers), 1, -1)
+        return sample.x, seed_weights(self.component.features(sample.x), sample, self.n_states, numbers, rng)
+
+    def starts(self, rows: Rows, numbers: range, rng: np.random.Generator) -> Params:
+        return self.component.start(*self._seeds(rows, numbers, rng))
+
+    def assign(self, params: Params, rows: Rows) -> mixing.Assignment:
+        log_densities = self.component.log_density(params, rows.x)
+        if rows.labels is not None:
+            states = torch.arange(self.n_states, device=rows.x.device)[:, None]
+            log_densities.masked_fill_((rows.labels - states).abs() > 0, -torch.inf)
+        return mixing.bayes_rule(log_densities, self.log_weights(params), rows.weights)
+
+    def expect(self, params: Params, rows: Rows) -> Sums:
+        def on_chunk(part: slice) -> Sums:
+            chunk = rows if len(parts) == 1 else rows.take(part)
+            assigned = self.assign(params, chunk)
+            sums = self.component.statistics(params, chunk.x, assigned.shares)
+            return sums | {"log_likelihood": assigned.log_likelihood, "state_counts": assigned.counts}
+
+        batch = len(next(iter(params.values())))
+        parts = chunks(rows.n, self.row_width + (batch - 1) * self.n_states, batch * self.row_cost)
+        return sum_chunks(on_chunk, parts)
+
+    def maximise(self, params: Params, sums: Sums) -> Params:
+        return self.component.mode(params, sums)
+
+    def log_prior(self, params: Params) -> Tensor | float:
+        return 0.0 if self.component.flat else self.component.log_prior(params)
+
+    def log_prob(self, params: Params, x: Tensor) -> Tensor:
+        scores = self.assign(params, Rows(x, x.new_ones(len(x)))).scores
+        if float(scores.abs().min()) < 1e-9:  # a row of gaps scores zero, not the rounding error of a sum to one
+            scores = scores.masked_fill(x.isnan().all(1), 0.0)
+        return scores
+
+    def state_probabilities(self, params: Params, x: Tensor) -> Tensor:
+        """p(state | observed cells), shape (K, N)."""
+        assigned = self.assign(params, Rows(x, x.new_ones(len(x))))
+        check_possible(assigned.log_likelihood)
+        return assigned.shares
+
+    def impute(self, params: Params, x: Tensor) -> Tensor:
+        return self.component.impute(params, x, self.state_probabilities(params, x))
+
+    def draw_gaps(self, params: Params, x: Tensor, rng: np.random.Generator) -> Tensor:
+        probabilities = self.state_probabilities(params, x[:1] if x.stride(0) == 0 else x)  # one row, repeated
+        states = mixing.draw_states(probabilities, uniform((len(x),), x, rng))
+        return self.component.draw_gaps(params, x, states, rng)
+
+    def denoise(self, params: Params, x: Tensor, noise: Tensor) -> Tensor:
+        probabilities = self.state_probabilities(params | self.component.corrupt(params, noise), x)
+        parts = chunks(len(x), self.row_width + self.component.row_width)
+        return torch.cat([self.component.denoise(params, noise, x[part], probabilities[:, part]) for part in parts])
+
+    def quantities(self, params: Params) -> dict[str, Quantity]:
+        return self.component.quantities(params)
+
+    def from_quantities(self, given: Mapping[str, Any]) -> Params:
+        return self.component.from_quantities(given)
+
+
+class StateModel(Estimator):
+    """An estimator over a ``StateFamily``. A model supplies ``_component``, and the family's class."""
+
+    family_: StateFamily
+
+    def _component(self, columns: tuple[Column, ...], device: torch.device) -> Component:
+        raise NotImplementedError
+
+    def _weak_prior(self, component: Component, rows: Rows) -> Params:
+        return component.weak_prior(rows)
+
+    def _structure(self, component: Component, prior: Params) -> StateFamily:
+        raise NotImplementedError
+
+    def _family(self, columns: tuple[Column, ...], device: torch.device, prior: Callable[[Any], Params]) -> StateFamily:
+        component = self._component(columns, device)
+        return self._structure(component, prior(lambda rows: self._weak_prior(component, rows)))
+
+    def _given(self, columns: Sequence[Column], named: bool, given: Mapping[str, Any]) -> Self:
+        """Adopt known parameters. The weak prior is scaled to rows simulated from them."""
+        self._settings()
+        names = tuple(column.name for column in columns)
+        require(len(set(names)) == len(names) > 0, f"A model needs columns with different names, got {list(names)}.")
+        schema, device = Schema(tuple(columns), names, "pandas" if named else "numpy"), checks.usable_device(self.device)
+        component = self._component(schema.columns, device)
+        params = {name: value.to(device) for name, value in component.from_quantities(given).items()}
+        states = torch.arange(1000 * component.n_states, device=device) % component.n_states
+        with isolated(np.random.default_rng(0), device):
+            x = component.distribution(params, states).sample()
+        weak = self._weak_prior(component, Rows(x, x.new_ones(len(x))))
+        family = self._structure(component, checks.override_prior(weak, self.prior))
+        params = {name: value.to(device) for name, value in family.from_quantities(given).items()}
+        self._adopt(schema, family, Fit(params, np.empty(0), True), make_rng(self.random_state), {})
+        return self
+
+    def _tables(self) -> list[np.ndarray]:
+        """``probs_``, cut into one array for each categorical column."""
+        probs = self._parameter("probs")
+        return np.split(probs, np.cumsum([len(labels) for labels in self.categories_])[:-1], axis=-1)
+
+    @property
+    def categories_(self) -> list[list]:
+        """The categories of each categorical column, in the order of ``probs_``."""
+        self._check_fitted()
+        return [list(column.categories) for column in self.schema_.columns if column.categories]
+
+
+def name_columns(names: Sequence | None, width: int) -> list:
+    require(names is None or len(names) == width, f"columns must list {width} names, one for each column.")
+    return list(range(width)) if names is None else list(names)
+
+
+def categorical_columns(names: Sequence | None, sizes: Sequence[int], categories: Sequence | None) -> list[Column]:
+    """Columns for ``from_params``. Without ``categories``, each column's are the integers from 0."""
+    categories = [range(size) for size in sizes] if categories is None else categories
+    require([len(set(labels)) for labels in categories] == list(sizes), f"categories must list {list(sizes)} labels.")
+    require([len(labels) for labels in categories] == list(sizes), "categories must not repeat within a column.")
+    tables = [tuple(label.item() if isinstance(label, np.generic) else label for label in ls) for ls in categories]
+    whole = [all(type(label) is int for label in labels) for labels in tables]
+    dtypes = ["int64" if (all(whole) if names is None else is_whole) else "object" for is_whole in whole]
+    return [Column(*fields) for fields in zip(name_columns(names, len(sizes)), ["categorical"] * len(sizes), dtypes, tables)]

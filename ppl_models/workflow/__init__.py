@@ -1,0 +1,1 @@
+"""Whole jobs: opening a saved model, and the demonstration."""
