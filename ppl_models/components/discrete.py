@@ -22,6 +22,7 @@ from ppl_models.distributions.rows import Categoricals
 from ppl_models.io.columns import Column
 from ppl_models.kernels import categorical
 from ppl_models.kernels.chunks import Sums
+from ppl_models.kernels.mixing import log_ratio
 from ppl_models.kernels.noise import uniform
 from ppl_models.kernels.rows import Rows
 
@@ -82,8 +83,8 @@ class CategoricalColumns(Component):
 
     def mode(self, params: Params, sums: Sums) -> Params:
         counts = sums["category_counts"] if self.flat else sums["category_counts"] + (self.concentration - 1)
-        totals = self.layout.sums(counts).index_select(-1, self.layout.column)
-        return {"log_probs": keep_where_empty((counts / totals).log(), params["log_probs"], totals)}
+        totals = self.layout.totals(counts)
+        return {"log_probs": keep_where_empty(log_ratio(counts, totals), params["log_probs"], totals)}
 
     def features(self, x: Tensor) -> Tensor:
         marks = self.layout.one_hot(x).masked_fill(x.isnan()[:, self.layout.column], torch.nan)

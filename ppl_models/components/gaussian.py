@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppl_models.components.base import MOST_PARAMETERS, Component, Params, Quantity, as_parameter, require
 from ppl_models.components.scales import measure
-from ppl_models.distributions.priors import Within
+from ppl_models.distributions.priors import Wishart, Within
 from ppl_models.distributions.rows import MultivariateNormal
 from ppl_models.distributions.supports import Located, PrecisionMatrices
 from ppl_models.io.columns import Column
@@ -106,7 +106,7 @@ class FullGaussian(GaussianColumns):
 
     def sample_parameters(self) -> Params:
         def wishart() -> Any:
-            return dist.Wishart(self.prior["degrees_of_freedom"], precision_matrix=self.scatter, validate_args=False)
+            return Wishart(self.prior["degrees_of_freedom"], self.scatter_factor)
 
         def normal_around_prior_mean() -> Any:
             precision = self.prior["mean_precision"] * precisions
@@ -134,6 +134,10 @@ class FullGaussian(GaussianColumns):
     def scatter(self) -> Tensor:
         covariance = self.prior["covariance"]
         return covariance if covariance.dim() == 2 else torch.diag(covariance)
+
+    @cached_property
+    def scatter_factor(self) -> Tensor:
+        return torch.linalg.cholesky(self.scatter)
 
     @cached_property
     def support(self) -> PrecisionMatrices:

@@ -1,15 +1,16 @@
 """Distributions over parameters."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from ppl_models.distributions.supports import Simplices, Support
-from ppl_models.kernels import noise
+from ppl_models.kernels import gaussian, noise
 from ppl_models.kernels.categorical import Layout
 
 
@@ -40,6 +41,32 @@ class Within(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.base.log_prob(value)
+
+
+class Wishart(TorchDistribution):
+    """The Wishart distribution whose scale matrix is the inverse of ``factor @ factor.mT``.
+
+    Torch's own reports valid draws as singular and redraws them.
+    """
+
+    arg_constraints: ClassVar[dict] = {}
+    support = constraints.positive_definite
+
+    def __init__(self, degrees_of_freedom: Tensor, factor: Tensor) -> None:
+        self.degrees_of_freedom, self.factor = degrees_of_freedom, factor
+        super().__init__(factor.shape[:-2], factor.shape[-2:], validate_args=False)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        shape, rng = self.shape(sample_shape), noise.generator_from_torch()
+        inverse = gaussian.invert_lower(self.factor).mT
+        roots = inverse @ noise.bartlett(self.degrees_of_freedom.expand(shape[:-2]), shape[-1], rng)
+        return roots @ roots.mT
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        df, d = self.degrees_of_freedom, self.event_shape[0]
+        normaliser = df * (gaussian.log_determinant(self.factor) - d * math.log(2) / 2) - torch.mvlgamma(df / 2, d)
+        volume = (df - d - 1) * gaussian.log_determinant(torch.linalg.cholesky_ex(value).L)
+        return normaliser + volume - 0.5 * (self.factor @ self.factor.mT * value).sum((-1, -2))
 
 
 class Dirichlets(TorchDistribution):

@@ -5,6 +5,7 @@ is in. Indexing a covariance matrix by row would cost rows times columns squared
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -96,7 +97,7 @@ class _ByState(_Row):
         raise NotImplementedError
 
     def log_prob(self, value: Tensor) -> Tensor:
-        rows = torch.arange(value.shape[:-1].numel(), device=value.device).reshape(value.shape[:-1])
+        rows = torch.arange(math.prod(value.shape[:-1]), device=value.device).reshape(value.shape[:-1])
         return self._log_densities(value.reshape(-1, value.shape[-1]))[self.states.expand(self.batch_shape), rows]
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:

@@ -113,6 +113,8 @@ class RowVerbs(Fittable):
     def _class_probabilities(self, X: Any, target: Any) -> tuple[Any, Tensor, Any]:
         """The input, p(target | the other observed cells) for each row, and the target's column."""
         self._check_fitted()
+        if target is None:
+            raise ValueError(f"{type(self).__name__} has no hidden state. Name the column to predict with target=.")
         j = self.schema_.index(target)
         column = self.schema_.columns[j]
         if not column.categories:

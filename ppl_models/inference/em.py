@@ -23,7 +23,7 @@ _SEARCH_COST = 2**28  # multiplications in one pass of the default restarts
 _BATCH_NUMBERS = 2**24  # parameters of the restarts that run together
 _GROUP_NUMBERS = 2**17  # parameters of the restarts that one thread takes through a pass
 _FIRST_LEAP, _FIRST_CULL, _FINALISTS = 8, 32, 4
-_WINDOW = 8  # passes over which progress is judged
+_WINDOW = 24  # passes over which progress is judged
 
 
 class _Pass(NamedTuple):

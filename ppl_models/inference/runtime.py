@@ -1,5 +1,6 @@
 """Keeping our runs of Pyro apart from each other and from the user's program."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 _LOCK = threading.RLock()  # Pyro's handler stack and parameter store, and torch's generator, are global
 
@@ -39,4 +40,5 @@ def make_rng(random_state: Any) -> np.random.Generator:
 
 def progress_bar(label: str, total: int | None, enabled: bool) -> tqdm:
     """A bar on standard error that appears only once a job has run for two seconds."""
-    return tqdm(desc=label, total=total, delay=2, leave=False, disable=not enabled)
+    interval = 0.2 if sys.stderr and sys.stderr.isatty() else 2  # a log file keeps every update
+    return tqdm(desc=label, total=total, delay=2, mininterval=interval, leave=False, disable=not enabled)

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from ppl_models.kernels import gaussian
@@ -19,7 +20,7 @@ from ppl_models.kernels.mixing import one_hot
 from ppl_models.kernels.rows import Rows
 
 _MOST_WHITENED = 256
-_LLOYD_PASSES = 15
+_LLOYD_PASSES = 10
 
 
 def _whiten(features: Tensor, weights: Tensor) -> Tensor:
@@ -32,13 +33,15 @@ def _whiten(features: Tensor, weights: Tensor) -> Tensor:
         _, first, second = gaussian.moments(features, shares, mean, root)
         covariance = second[0] - first.T @ first
         mean, root = mean + first, gaussian.precision_roots(covariance + 1e-9 * (1 + covariance.diag()) * identity)[None]
-    return (gaussian.fill(features, torch.ones_like(shares), mean, root) - mean) @ root[0]
+    axes, scales, _ = torch.linalg.svd(root[0])
+    white = (gaussian.fill(features, torch.ones_like(shares), mean, root) - mean) @ (axes * scales)
+    # Whitening gives noise as much room as structure. An axis flatter than a Gaussian, a sign of clusters, gets more.
+    kurtosis = shares @ white**4 / (shares @ white**2).square().clamp(min=1e-12)
+    return white * (1 + (3 - kurtosis).clamp(min=0))
 
 
 def _respect_labels(states: Tensor, rows: Rows, n_states: int) -> Tensor:
     """Renumber the clusters to agree best with the known states, then let the known states prevail."""
-    from scipy.optimize import linear_sum_assignment
-
     assert rows.labels is not None
     overlap = (one_hot(states, n_states) * rows.weights) @ one_hot(rows.labels, n_states).T
     renumbered = torch.tensor(np.array([linear_sum_assignment(table, True)[1] for table in overlap])).gather(1, states)

@@ -77,8 +77,6 @@ class Column:
 
 def as_numbers(values: pd.Series, name: Any) -> np.ndarray:
     """The column as float64. Text is refused even if it looks like a number, since its notation is unknown."""
-    if values.dtype.kind == "c":
-        raise ValueError(f"Complex data not supported: column {name!r}.")
     if values.dtype.kind not in "fiub":
         values = values.astype(object)
         others = [v for v in values.dropna() if isinstance(v, str | bytes | datetime.date | datetime.timedelta)]

@@ -1,7 +1,7 @@
 """One view of the containers that users pass in, and the way back out to each."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,9 @@ import scipy.sparse
 import torch
 
 from ppl_models.io.columns import Column, preview
+
+
+_dtype_name = cache(str)  # NumPy takes microseconds to spell a dtype
 
 
 def cast(values: np.ndarray, dtype: Any) -> np.ndarray:
@@ -30,6 +33,8 @@ class Table:
     def __init__(self, source: Any, flat: bool) -> None:
         self.source, self.flat = source, flat  # flat: the user passed one column, as a vector or series
         self.n, self.width = source.shape
+        if any(dtype.startswith("complex") for dtype in set(self.dtypes)):
+            raise ValueError("Complex data not supported: pass the real and imaginary parts as separate columns.")
 
     @cached_property
     def names(self) -> list:
@@ -37,7 +42,7 @@ class Table:
 
     @cached_property
     def dtypes(self) -> list[str]:
-        return [str(self.source.dtype)] * self.width
+        return [_dtype_name(self.source.dtype)] * self.width
 
     def series(self, j: int) -> pd.Series:
         values = self.source[:, j]
@@ -119,8 +124,7 @@ class PandasTable(Table):
 
     @cached_property
     def dtypes(self) -> list[str]:
-        names = {dtype: str(dtype) for dtype in set(self._dtypes)}
-        return [names[dtype] for dtype in self._dtypes]
+        return [_dtype_name(dtype) if isinstance(dtype, np.dtype) else str(dtype) for dtype in self._dtypes]
 
     def series(self, j: int) -> pd.Series:
         return self.source.iloc[:, j]

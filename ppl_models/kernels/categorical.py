@@ -27,8 +27,15 @@ class Layout:
         """Add up each column's entries, shape (..., D)."""
         return values.new_zeros(*values.shape[:-1], len(self.sizes)).index_add(-1, self.column, values)
 
+    def totals(self, values: Tensor) -> Tensor:
+        """The sum of each entry's column, shape (..., C)."""
+        if not serves(values):
+            return self.sums(values).index_select(-1, self.column)
+        # Torch would wake its threads for this, which costs more than a small model's whole EM pass.
+        return torch.from_numpy(np.add.reduceat(values.numpy(), self.starts.numpy()[:-1], -1).take(self.column.numpy(), -1))
+
     def normalise(self, values: Tensor) -> Tensor:
-        return values / self.sums(values).index_select(-1, self.column)
+        return values / self.totals(values)
 
     def maxima(self, values: Tensor) -> Tensor:
         """Each column's largest entry, shape (..., D)."""

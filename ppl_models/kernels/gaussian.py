@@ -96,7 +96,7 @@ def moments(x: Tensor, weights: Tensor, means: Tensor, roots: Tensor) -> Moments
         return plain_moments(x, weights, means, roots)
     rows, gaps, centres, precisions = _operands(x, means, roots)
     states, d = centres.shape
-    out = np.zeros(states), np.zeros((states, d)), np.zeros((states, d, d))
+    out = np.empty(states), np.empty((states, d)), np.empty((states, d, d))
     compiled.moments(rows, gaps, array(weights, states, len(x)), centres, precisions, out)
     return Moments(*(torch.from_numpy(part.reshape(*means.shape[:-1], *part.shape[1:])) for part in out))
 
@@ -144,9 +144,9 @@ def plain_precision_roots(covariances: Tensor) -> Tensor:
 def precision_roots(covariances: Tensor) -> Tensor:
     """The roots that belong to ``covariances``. A singular matrix gives a root that is not finite."""
     d = covariances.shape[-1]
-    if not serves(covariances) or covariances.shape[:-2].numel() * 4 < d:  # too few to fill the lanes
+    if not serves(covariances):
         return plain_precision_roots(covariances)
-    out = np.zeros(covariances.shape)
+    out = np.empty(covariances.shape)
     compiled.precision_roots(array(covariances, -1, d, d), out.reshape(-1, d, d))
     return torch.from_numpy(out)
 

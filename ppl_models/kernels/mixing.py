@@ -44,6 +44,14 @@ def bayes_rule(log_densities: Tensor, log_weights: Tensor, row_weights: Tensor) 
     return Assignment(*map(torch.from_numpy, (scores, table, counts, totals)))
 
 
+def log_ratio(part: Tensor, whole: Tensor) -> Tensor:
+    """``log(part / whole)``. Torch's ``log`` wakes its threads, which doubles the time of a small model's EM pass."""
+    if not serves(part, whole):
+        return (part / whole).log()
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.log(part.numpy() / whole.numpy()))
+
+
 def draw_states(probs: Tensor, uniforms: Tensor) -> Tensor:
     """Invert each row's distribution function: ``probs`` (..., K, N) and ``uniforms`` (..., N) give states (..., N)."""
     running = probs.cumsum(-2)

@@ -10,6 +10,7 @@ from ppl_models.kernels.compiled import array, serves
 from ppl_models.kernels.compiled.distinct import distinct_rows
 
 _MOST_DISTINCT = 2**15
+_MOST_SORTED = 2**15  # cells
 
 
 class Rows(NamedTuple):
@@ -32,16 +33,17 @@ class Rows(NamedTuple):
         return Rows(self.x.to(device), self.weights.to(device), None if self.labels is None else self.labels.to(device))
 
     def merged(self) -> "Rows":
-        """Merge equal rows, if few are distinct, and order them by content.
+        """Merge equal rows, if few are distinct, and order a small table by content.
 
-        Discrete data shrink greatly, and a fit no longer depends on the rows' order or on whether a row was repeated
-        or weighted.
+        Discrete data shrink greatly, and a fit no longer depends on whether a row was repeated or weighted.
         """
         cells = self.x if self.labels is None else torch.cat([self.x, self.labels[:, None]], 1)
         index, totals, hashes = distinct_rows(array(cells).view(np.uint64), array(self.weights), _MOST_DISTINCT)
         if not len(index):
             return self
-        order = np.argsort(hashes)
+        if len(index) * cells.shape[1] > _MOST_SORTED and len(index) == self.n:
+            return self
+        order = np.argsort(hashes) if len(index) * cells.shape[1] <= _MOST_SORTED else slice(None)
         return self.take(torch.from_numpy(index[order]))._replace(weights=torch.from_numpy(totals[order]))
 
     def sample(self, most: int, rng: np.random.Generator) -> "Rows":

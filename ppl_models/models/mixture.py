@@ -22,6 +22,7 @@ from ppl_models.inference.family import Family
 from ppl_models.io.columns import Column
 from ppl_models.io.tables import as_table
 from ppl_models.kernels.chunks import Sums
+from ppl_models.kernels.mixing import log_ratio
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.states import StateFamily, StateModel, categorical_columns, count_rows, name_columns
 
@@ -56,12 +57,14 @@ class Mixed(StateFamily):
 
     def starts(self, rows: Rows, numbers: range, rng: np.random.Generator) -> Params:
         x, weights = self._seeds(rows, numbers, rng)
-        counts = weights.sum(-1) + 0.01 / self.n_states
-        return self.component.start(x, weights) | {"log_weights": counts.log().log_softmax(-1)}
+        return self.component.start(x, weights) | self._weights_from(weights.sum(-1) + 0.01 / self.n_states)
+
+    @staticmethod
+    def _weights_from(counts: Tensor) -> Params:
+        return {"log_weights": log_ratio(counts, counts.sum(-1, keepdim=True))}
 
     def maximise(self, params: Params, sums: Sums) -> Params:
-        log_weights = (sums["state_counts"] + self.extra_rows).log().log_softmax(-1)
-        return super().maximise(params, sums) | {"log_weights": log_weights}
+        return super().maximise(params, sums) | self._weights_from(sums["state_counts"] + self.extra_rows)
 
     def log_prior(self, params: Params) -> Tensor | float:
         if self.component.flat:

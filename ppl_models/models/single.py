@@ -119,11 +119,11 @@ class JointTable(SingleModel):
         self._check_fitted()
         return self.params_["log_probs"].exp().numpy(force=True).reshape([len(labels) for labels in self.categories_])
 
-    def predict_proba(self, X: Any, target: Any) -> Any:
+    def predict_proba(self, X: Any, target: Any = None) -> Any:
         """The probability of each category of the column ``target``, given the other observed cells."""
         return self._predict_target_proba(X, target)
 
-    def predict(self, X: Any, target: Any) -> Any:
+    def predict(self, X: Any, target: Any = None) -> Any:
         """The most probable category of the column ``target``, given the other observed cells."""
         return self._predict_target(X, target)
 

@@ -82,7 +82,7 @@ class StateFamily(Family):
             return sums | {"log_likelihood": assigned.log_likelihood, "state_counts": assigned.counts}
 
         batch = len(next(iter(params.values())))
-        parts = chunks(rows.n, self.row_width + (batch - 1) * self.n_states, batch * self.row_cost)
+        parts = chunks(rows.n, self.row_width + (batch - 1) * self.n_states, self.row_cost if batch == 1 else 0)
         return sum_chunks(on_chunk, parts)
 
     def maximise(self, params: Params, sums: Sums) -> Params:

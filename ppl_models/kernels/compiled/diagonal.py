@@ -12,8 +12,8 @@ _BLOCK = 8  # tiles whose terms are summed before the lanes are added up
 
 @kernel
 def _load(x: np.ndarray, start: int, tile: np.ndarray, offset: int) -> None:
-    for lane in range(min(WIDTH, len(x) - start)):
-        for j in range(x.shape[1]):
+    for j in range(x.shape[1]):
+        for lane in range(min(WIDTH, len(x) - start)):
             tile[np.uint64(offset + j), lane] = x[np.uint64(start + lane), j]
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ppl_models.kernels.compiled import kernel
-from ppl_models.kernels.compiled.lanes import WIDTH, gather, get, if_at_least, log, new_tile, put, splat, sqrt, total
+from ppl_models.kernels.compiled.lanes import WIDTH, aligned_zeros, gather, get, if_at_least, load8, log, new_tile, put, read, splat, sqrt, store8, write
 
-_BLOCK = 4  # tiles whose products are summed before the lanes are added up
+_BLOCK = 2 * WIDTH  # rows whose products are summed in registers
 
 
 @kernel
@@ -124,21 +124,12 @@ def _workspace(gaps: Any, d: int) -> Any:
 
 
 @kernel
-def _patch(tile: np.ndarray, offset: int, rows: np.ndarray, gaps: Any, shift: np.ndarray) -> None:
-    """Write the conditional deviations over the gaps in a tile."""
-    _, counts, holes = gaps
-    for lane in range(len(rows)):
-        for a in range(counts[rows[lane]]):
-            tile[offset + holes[rows[lane], a], lane] = shift[a, lane]
-
-
-@kernel
 def _weighted_rows(order: np.ndarray, weights: np.ndarray, room: np.ndarray) -> np.ndarray:
     """Those of ``order`` whose weight is not zero."""
     found = 0
     for row in order:
-        room[found] = row
-        found += weights[row] != 0
+        room[np.uint64(found)] = row
+        found += weights[np.uint64(row)] != 0
     return room[:found]
 
 
@@ -147,7 +138,7 @@ def log_density(
     x: np.ndarray, gaps: Any, means: np.ndarray, roots: np.ndarray, precisions: np.ndarray, out: np.ndarray
 ) -> None:
     n, d = x.shape
-    order, counts, _ = gaps
+    order, counts, holes = gaps
     sharing = len(means) // len(roots)
     raw, centred, scores, work = new_tile(d), new_tile(d), new_tile(2), _workspace(gaps, d)
     constants = np.full(len(roots), -0.5 * d * math.log(2 * math.pi))
@@ -156,7 +147,7 @@ def log_density(
             constants[r] += np.log(abs(roots[r, j, j]))
     for start in range(0, n, WIDTH):
         rows = order[start : start + WIDTH]
-        gather(x, rows, raw, 0)
+        gather(x, rows, raw)
         for lane in range(len(rows)):
             scores[1, lane] = 0.5 * counts[rows[lane]] * math.log(2 * math.pi)
         for s in range(len(means)):
@@ -166,12 +157,11 @@ def log_density(
                 put(centred, j, get(raw, j) - means[s, j])
             if counts[rows[-1]]:
                 m = _condition(x, rows, gaps, means[s], precisions[r], x[:0], work)
-                _patch(centred, 0, rows, gaps, work[1])
-                for first in range(0, m, 3):  # three pivots to a logarithm: few calls, and no overflow
-                    product = splat(1.0)
-                    for a in range(first, min(first + 3, m)):
-                        product *= get(work[0], a * m + a)
-                    score += log(product)
+                for lane in range(len(rows)):
+                    for a in range(counts[rows[lane]]):
+                        centred[np.uint64(holes[rows[lane], a]), lane] = work[1][a, lane]
+                for a in range(m):
+                    score += log(get(work[0], a * m + a))
             distance = splat(0.0)
             for j in range(0, d - 1, 2):  # two whitened coordinates at once, to halve the loads
                 left, right = roots[r, j, j] * get(centred, j), splat(0.0)
@@ -209,6 +199,36 @@ def _add_gap_covariance(
 
 
 @kernel
+def _add_products(block: np.ndarray, shares: np.ndarray, n: int, out: np.ndarray) -> None:
+    """Add the weighted products of the first ``n`` rows to the lower triangle of ``out``, and their sum to its last row.
+
+    Eight by eight entries at a time stay in registers.
+    """
+    width = block.shape[1]
+    for j in range(0, width, 8):
+        column = load8(out, width, j)
+        for row in range(n):
+            column += shares[row] * load8(block, row, j)
+        store8(out, width, j, column)
+        for i in range(j, width, 8):
+            a, b, c, d = load8(out, i, j), load8(out, i + 1, j), load8(out, i + 2, j), load8(out, i + 3, j)
+            e, f, g, h = load8(out, i + 4, j), load8(out, i + 5, j), load8(out, i + 6, j), load8(out, i + 7, j)
+            at, one = np.uint64(i), np.uint64(1)  # unsigned, to spare the check for a negative index
+            for row in range(n):
+                value = shares[row] * load8(block, row, j)
+                a += block[row, at] * value
+                b += block[row, at + one] * value
+                c += block[row, at + np.uint64(2)] * value
+                d += block[row, at + np.uint64(3)] * value
+                e += block[row, at + np.uint64(4)] * value
+                f += block[row, at + np.uint64(5)] * value
+                g += block[row, at + np.uint64(6)] * value
+                h += block[row, at + np.uint64(7)] * value
+            for offset, sums in enumerate((a, b, c, d, e, f, g, h)):
+                store8(out, i + offset, j, sums)
+
+
+@kernel
 def moments(
     x: np.ndarray,
     gaps: Any,
@@ -218,41 +238,41 @@ def moments(
     out: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> None:
     n, d = x.shape
-    count, first, second = out
-    centred, shares, room, work = new_tile(_BLOCK * d), new_tile(_BLOCK), new_tile(d + _BLOCK), _workspace(gaps, d)
-    kept = np.empty(n, np.int64)
+    order, counts, holes = gaps
+    width = (d + 7) // 8 * 8
+    block, shares, sums = aligned_zeros(_BLOCK, width), np.empty(_BLOCK), aligned_zeros(width + 1, width)
+    kept, room, work = np.empty(n, np.int64), new_tile(holes.shape[1]), _workspace(gaps, d)
+    padded = aligned_zeros(1, width)
     for s in range(len(means)):
-        active = _weighted_rows(gaps[0], weights[s], kept)
-        for start in range(0, len(active), _BLOCK * WIDTH):
-            tiles = min(_BLOCK, (len(active) - start + WIDTH - 1) // WIDTH)
-            for t in range(tiles):
-                rows = active[start + t * WIDTH : start + (t + 1) * WIDTH]
-                put(shares, t, 0.0)
+        active, mean, mass = _weighted_rows(order, weights[s], kept), means[s], 0.0
+        for j in range(d):
+            padded[0, j] = mean[j]
+        for start in range(0, len(active), _BLOCK):
+            size = min(_BLOCK, len(active) - start)
+            for i in range(size):
+                row = active[np.uint64(start + i)]
+                shares[i] = weights[s, np.uint64(row)]
+                mass += shares[i]
+                if (n - row - 1) * d >= width - d:  # the lanes past the row's end, which nothing reads, are inside x
+                    for j in range(0, width, 8):
+                        store8(block, i, j, load8(x, row, j) - load8(padded, 0, j))
+                else:
+                    for j in range(d):
+                        block[i, j] = x[row, j] - mean[j]
+            for first in range(0, size if counts[active[start + size - 1]] else 0, WIDTH):
+                rows = active[start + first : start + first + WIDTH]
+                m = _condition(x, rows, gaps, mean, precisions[s * len(precisions) // len(means)], x[:0], work)
                 for lane in range(len(rows)):
-                    shares[t, lane] = weights[s, np.uint64(rows[lane])]
-                gather(x, rows, centred, t * d)
-                for j in range(d):  # the test clears what earlier rows left in unused lanes
-                    put(centred, t * d + j, if_at_least(0.0, get(shares, t), 0.0, get(centred, t * d + j) - means[s, j]))
-                if gaps[1][rows[-1]]:
-                    precision = precisions[s * len(precisions) // len(means)]
-                    m = _condition(x, rows, gaps, means[s], precision, x[:0], work)
-                    _patch(centred, t * d, rows, gaps, work[1])
-                    _add_gap_covariance(rows, gaps, weights[s], work[0], m, room, second[s])
-                count[s] += total(get(shares, t))
-            for i in range(d):
-                column = splat(0.0)
-                for t in range(tiles):
-                    put(room, t, get(shares, t) * get(centred, t * d + i))
-                    column += get(room, t)
-                first[s, i] += total(column)
-                for j in range(i + 1):
-                    product = splat(0.0)
-                    for t in range(tiles):
-                        product += get(room, t) * get(centred, t * d + j)
-                    second[s, i, j] += total(product)
+                    for a in range(counts[rows[lane]]):
+                        block[first + lane, np.uint64(holes[rows[lane], a])] = work[1][a, lane]
+                _add_gap_covariance(rows, gaps, weights[s], work[0], m, room, sums)
+            _add_products(block, shares, size, sums)
+        out[0][s] = mass
         for i in range(d):
-            for j in range(i):
-                second[s, j, i] = second[s, i, j]
+            out[1][s, i] = sums[width, i]
+            for j in range(i + 1):
+                out[2][s, i, j] = out[2][s, j, i] = sums[i, j]
+        sums[:] = 0.0
 
 
 @kernel
@@ -283,21 +303,31 @@ def fill(
 
 @kernel
 def precision_roots(covariances: np.ndarray, out: np.ndarray) -> None:
-    # One matrix to a lane. Reversing both axes turns the inverse of the covariance's factor into the precision's.
-    n, d, _ = covariances.shape
-    a = new_tile(d * d)
-    for start in range(0, n, WIDTH):
-        lanes = min(WIDTH, n - start)
+    # Factorise each covariance as L'L, from the last row of L upwards. The root is the inverse of L.
+    d = covariances.shape[1]
+    width = (d + WIDTH - 1) // WIDTH * WIDTH
+    factor, root = aligned_zeros(d, width), aligned_zeros(d, width)
+    for s in range(len(covariances)):
+        covariance = covariances[s]
+        for i in range(d - 1, -1, -1):
+            scale = 0.0
+            for j in range(i // WIDTH * WIDTH, -1, -WIDTH):
+                value = read(covariance, i, j)
+                for k in range(i + 1, d):
+                    value -= factor[np.uint64(k), i] * read(factor, k, j)
+                if j + WIDTH > i:
+                    write(factor, i, j, value)
+                    scale = 1 / np.sqrt(factor[i, i])
+                write(factor, i, j, value * scale)
         for i in range(d):
-            for lane in range(lanes):
-                for j in range(i + 1):
-                    a[i * d + j, lane] = covariances[start + lane, d - 1 - i, d - 1 - j]
-        _cholesky(a, d)
-        _invert(a, d)
-        for i in range(d):
-            for lane in range(lanes):
-                for j in range(i + 1):
-                    out[start + lane, i, j] = a[(d - 1 - j) * d + d - 1 - i, lane]
+            for j in range(0, i + 1, WIDTH):
+                value = splat(0.0)
+                for k in range(j, i):
+                    value -= factor[i, np.uint64(k)] * read(root, k, j)
+                write(root, i, j, value * (1 / factor[i, i]))
+            root[i, i] = 1 / factor[i, i]
+            for j in range(d):
+                out[s, i, j] = root[i, j]
 
 
 @kernel
@@ -311,7 +341,7 @@ def colour(white: np.ndarray, states: np.ndarray, means: np.ndarray, uppers: np.
             queues[s, waiting[s]] = step
             waiting[s] += 1
         if waiting[s] == WIDTH or step >= n:
-            gather(white, queues[s, : waiting[s]], tile, 0)
+            gather(white, queues[s, : waiting[s]], tile)
             for i in range(d):
                 value = splat(means[s, i])
                 for j in range(i, d):

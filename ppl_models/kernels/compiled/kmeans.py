@@ -27,6 +27,19 @@ def _approach(points: np.ndarray, centre: np.ndarray, k: int, weights: np.ndarra
 
 
 @kernel
+def _recentre(points: np.ndarray, weights: np.ndarray, nearest: np.ndarray, k: int, room: np.ndarray, centre: np.ndarray) -> None:
+    for i in range(points.shape[1]):
+        room[0, i] = weights[0, i] if nearest[1, i] == k else 0.0
+    for j in range(len(points)):
+        mass, moment = splat(1e-300), splat(0.0)
+        for start in range(0, points.shape[1], WIDTH):
+            value, share = read(points, j, start), read(room, 0, start)
+            mass += if_at_least(value, value, share, 0.0)
+            moment += if_at_least(value, value, share * value, 0.0)
+        centre[j] = total(moment) / total(mass)
+
+
+@kernel
 def cluster(points: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, passes: int) -> np.ndarray:
     """Seed by greedy k-means++, refine by Lloyd's algorithm, and return each point's cluster.
 
@@ -57,24 +70,16 @@ def cluster(points: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, passe
                 lowest, trial, best = inertia, best, trial
         nearest, best = best, nearest
         seeded += 1
-    labels = nearest[1].astype(np.uint32)
     for _ in range(passes):
-        mass = np.full((seeded, d), 1e-300)
-        centres[:] = 0
-        for i in range(n):
-            for j in range(d):
-                if not np.isnan(points[j, i]):
-                    mass[labels[i], j] += weights[0, i]
-                    centres[labels[i], j] += weights[0, i] * points[j, i]
-        nearest[0] = 1e300
         for k in range(seeded):
-            for j in range(d):
-                centres[k, j] /= mass[k, j]
+            _recentre(points, weights, nearest, k, trial, centres[k])
+        for i in range(n):
+            nearest[0, i], best[0, i] = 1e300, nearest[1, i]
+        for k in range(seeded):
             _approach(points, centres[k], k, weights, nearest, nearest)
         moved = 0
         for i in range(n):
-            moved += labels[i] != nearest[1, i]
-            labels[i] = nearest[1, i]
+            moved += best[0, i] != nearest[1, i]
         if moved * 100 <= n:
             break
-    return labels
+    return nearest[1]

@@ -2,11 +2,13 @@
 
 Arithmetic on it compiles to the widest vector instructions that the processor has, and running sums stay in
 registers, which Numba's automatic vectoriser cannot arrange for nested loops. A *tile* is a C-ordered scratch array
-of shape (rows, WIDTH). No access is bounds-checked.
+of shape (rows, WIDTH). ``load8`` and ``store8`` handle a narrow value instead, whose eight lanes hold columns or
+states; it has arithmetic only. No access is bounds-checked.
 
 Numba's cache does not notice an edit to this file: delete the ``__pycache__`` beside it afterwards.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -23,29 +25,31 @@ from ppl_models.kernels.compiled import kernel
 WIDTH = 32
 _DOUBLE, _INT = ir.DoubleType(), ir.IntType(32)
 _VECTOR = ir.VectorType(_DOUBLE, WIDTH)
+_BITS = ir.VectorType(ir.IntType(64), WIDTH)
 _SUFFIX = f"v{WIDTH}f64"
 
 
 class _LanesType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name="Lanes")
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(name=f"Lanes{width}")
 
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+        super().__init__(manager, numba_type, ir.VectorType(_DOUBLE, numba_type.width))
 
 
-_LANES = _LanesType()
+_LANES, _EIGHT = _LanesType(WIDTH), _LanesType(8)
 
 
-def _spread(builder: Any, value: Any) -> Any:
+def _spread(builder: Any, value: Any, width: int = WIDTH) -> Any:
     if isinstance(value.type, ir.VectorType):
         return value
-    empty = ir.Constant(ir.VectorType(value.type, WIDTH), None)
+    empty = ir.Constant(ir.VectorType(value.type, width), None)
     first = builder.insert_element(empty, value, _INT(0))
-    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, WIDTH), None))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, width), None))
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
@@ -53,20 +57,20 @@ def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> A
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **options)
 
 
-def _define_operator(function: Callable, instruction: str) -> None:
-    pairs = [(_LANES, _LANES), (_LANES, types.float64), (types.float64, _LANES)]
+def _define_operator(function: Callable, instruction: str, lanes: _LanesType) -> None:
+    pairs = [(lanes, lanes), (lanes, types.float64), (types.float64, lanes)]
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return getattr(builder, instruction)(*(_spread(builder, arg) for arg in args), flags=["contract"])
+        return getattr(builder, instruction)(*(_spread(builder, arg, lanes.width) for arg in args), flags=["contract"])
 
-    type_callable(function)(lambda context: lambda a, b: _LANES if (a, b) in pairs else None)
+    type_callable(function)(lambda context: lambda a, b: lanes if (a, b) in pairs else None)
     for pair in pairs:
         lower_builtin(function, *pair)(lower)
 
 
 for _name, _instruction in [("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")]:
-    _define_operator(getattr(operator, _name), _instruction)
-    _define_operator(getattr(operator, "i" + _name), _instruction)
+    for _prefix, _lanes in itertools.product(["", "i"], [_LANES, _EIGHT]):
+        _define_operator(getattr(operator, _prefix + _name), _instruction, _lanes)
 
 
 def _function(emit: Callable, result: Any = _LANES) -> Any:
@@ -80,14 +84,17 @@ def _function(emit: Callable, result: Any = _LANES) -> Any:
 
 def _power_of_two(builder: Any, exponent: Any) -> Any:
     # Adding 2^52 leaves the biased exponent in the low bits, from where it is shifted into place.
-    integers = ir.VectorType(ir.IntType(64), WIDTH)
-    biased = builder.bitcast(builder.fadd(exponent, _spread(builder, _DOUBLE(2.0**52 + 1023))), integers)
+    biased = builder.bitcast(builder.fadd(exponent, _spread(builder, _DOUBLE(2.0**52 + 1023))), _BITS)
     return builder.bitcast(builder.shl(biased, _spread(builder, ir.IntType(64)(52))), _VECTOR)
+
+
+def _exponent(builder: Any, x: Any) -> Any:
+    biased = builder.lshr(builder.bitcast(x, _BITS), _spread(builder, ir.IntType(64)(52)))
+    return builder.fsub(builder.sitofp(biased, _VECTOR), _spread(builder, _DOUBLE(1023.0)))
 
 
 splat = _function(lambda builder, x: x)
 sqrt = _function(lambda builder, x: _call(builder, f"llvm.sqrt.{_SUFFIX}", _VECTOR, x))
-log = _function(lambda builder, x: _call(builder, f"llvm.log.{_SUFFIX}", _VECTOR, x))
 total = _function(
     lambda builder, x: _call(
         builder, f"llvm.vector.reduce.fadd.{_SUFFIX}", _DOUBLE, _DOUBLE(-0.0), x, fastmath=["reassoc"]
@@ -96,6 +103,7 @@ total = _function(
 )
 _round = _function(lambda builder, x: _call(builder, f"llvm.rint.{_SUFFIX}", _VECTOR, x))
 _exp2 = _function(_power_of_two)
+_floor_log2 = _function(_exponent)
 
 
 @intrinsic
@@ -162,6 +170,28 @@ def write(typing: Any, matrix: Any, row: Any, start: Any, value: Any) -> Any:
     return types.none(matrix, types.intp, types.intp, value), emit
 
 
+@intrinsic
+def load8(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
+    """``matrix[row, start : start + 8]``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, _ = _locate(context, builder, signature, args, args[2])
+        return builder.load(builder.bitcast(address, context.get_value_type(_EIGHT).as_pointer()), align=8)
+
+    return _EIGHT(matrix, types.intp, types.intp), emit
+
+
+@intrinsic
+def store8(typing: Any, matrix: Any, row: Any, start: Any, value: Any) -> Any:
+    """``matrix[row, start : start + 8] = value``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, _ = _locate(context, builder, signature, args, args[2])
+        builder.store(args[3], builder.bitcast(address, args[3].type.as_pointer()), align=8)
+
+    return types.none(matrix, types.intp, types.intp, value), emit
+
+
 _TAYLOR = np.array([1 / math.factorial(order) for order in range(12, -1, -1)])
 
 
@@ -177,16 +207,33 @@ def exp(x: Any) -> Any:
 
 
 @kernel
-def new_tile(rows: int) -> np.ndarray:
-    """A tile of zeros that starts on a cache line."""
-    room = np.zeros(rows * WIDTH + 8)
-    skip = (8 - np.int64(room.ctypes.data) // 8 % 8) % 8
-    return room[skip : skip + rows * WIDTH].reshape(rows, WIDTH)
+def log(x: Any) -> Any:
+    """The natural logarithm, for x up to 1e300. Below 1e-300 it is minus infinity."""
+    twos = _floor_log2(x * math.sqrt(2))
+    rest = x * _exp2(0.0 - twos)
+    ratio = (rest - 1.0) / (rest + 1.0)
+    series = splat(0.0)
+    for order in range(21, 0, -2):
+        series = series * ratio * ratio + 2 / order
+    return if_at_least(x, 1e-300, series * ratio + twos * math.log(2), x - math.inf)
 
 
 @kernel
-def gather(x: np.ndarray, rows: np.ndarray, tile: np.ndarray, offset: int) -> None:
-    """Put ``x[rows]`` into the tile from row ``offset`` on, one row of ``x`` to a lane."""
-    for lane in range(len(rows)):
-        for j in range(x.shape[1]):
-            tile[offset + j, lane] = x[rows[lane], j]
+def aligned_zeros(rows: int, columns: int) -> np.ndarray:
+    """A matrix that starts on a cache line."""
+    room = np.zeros(rows * columns + 8)
+    skip = (8 - np.int64(room.ctypes.data) // 8 % 8) % 8
+    return room[skip : skip + rows * columns].reshape(rows, columns)
+
+
+@kernel
+def new_tile(rows: int) -> np.ndarray:
+    return aligned_zeros(rows, WIDTH)
+
+
+@kernel
+def gather(x: np.ndarray, rows: np.ndarray, tile: np.ndarray) -> None:
+    """Put ``x[rows]`` into the tile, one row of ``x`` to a lane."""
+    for j in range(x.shape[1]):
+        for lane in range(len(rows)):
+            tile[j, lane] = x[np.uint64(rows[lane]), j]

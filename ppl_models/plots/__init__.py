@@ -1,0 +1,1 @@
+"""Figures from arrays. Each function returns a Matplotlib figure and never shows it."""

@@ -1,0 +1,45 @@
+"""One self-contained HTML page of text, tables and figures."""
+
+import base64
+import html
+import io
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
+img { max-width: 100% }
+div { overflow-x: auto }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
+th, td { padding: .15rem .6rem; text-align: right; border-bottom: 1px solid #ddd }
+"""
+
+
+class Section(NamedTuple):
+    heading: str
+    text: str
+    content: Figure | pd.DataFrame
+
+
+def _render(section: Section) -> str:
+    heading = html.escape(section.heading)
+    if isinstance(section.content, Figure):
+        picture = io.BytesIO()
+        section.content.savefig(picture, format="png", dpi=100)
+        plt.close(section.content)
+        body = f'<img alt="{heading}" src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">'
+    else:
+        body = section.content.to_html(border=0, float_format=lambda value: f"{value:.2f}", na_rep="")
+    return f"<h2>{heading}</h2>\n<p>{html.escape(section.text)}</p>\n<div>{body}</div>"
+
+
+def render_page(title: str, sections: Sequence[Section]) -> str:
+    """The page's source. It closes the figures."""
+    title = html.escape(title)
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>'
+    body = "\n".join(map(_render, sections))
+    return f'<!doctype html>\n<html lang="en">{head}<style>{_STYLE}</style>\n<h1>{title}</h1>\n{body}\n</html>\n'

@@ -1,0 +1,19 @@
+import os
+
+import matplotlib
+import matplotlib.pyplot as plt
+import pyro
+import pytest
+import torch
+
+matplotlib.use("agg")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    torch.manual_seed(0)
+    pyro.clear_param_store()
+    yield
+    plt.close("all")

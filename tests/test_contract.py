@@ -1,0 +1,289 @@
+"""What every model promises."""
+
+import pickle
+import random
+import threading
+
+import numpy as np
+import pandas as pd
+import pyro
+import pytest
+import torch
+from pyro.infer import MCMC, NUTS, SVI, Predictive, TraceEnum_ELBO
+from pyro.infer.autoguide import AutoNormal
+from scipy import stats
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from zoo import CASES, fitted, new, whole_space
+
+import ppl_models as ppl
+
+pytestmark = pytest.mark.parametrize("name", CASES)
+ELBO = TraceEnum_ELBO(max_plate_nesting=1, strict_enumeration_warning=False)
+
+
+def probabilities(model):
+    space, volume = whole_space(model)
+    return space, np.exp(model.score_samples(space)) * volume
+
+
+def test_probabilities_sum_to_one(name):
+    assert probabilities(fitted(name))[1].sum() == pytest.approx(1, abs=1e-6)
+
+
+def test_a_gap_is_summed_out(name):
+    model = fitted(name)
+    (space, mass), first = probabilities(model), model.schema_.columns[0]
+    marginal = pd.Series(mass).groupby(space[first.name]).sum()
+    rows = pd.DataFrame({first.name: marginal.index}).reindex(columns=space.columns)
+    step = np.diff(marginal.index)[0] if first.kind == "real" else 1
+    np.testing.assert_allclose(np.exp(model.score_samples(rows)) * step, marginal, atol=1e-7)
+
+
+def test_fast_score_equals_pyros_enumeration_of_the_story(name):
+    model, X = fitted(name), CASES[name].data()[:25]
+    x = model.to_tensor(X)
+    sites = model.guide_(x)
+    conditioned = pyro.condition(model.model_, sites)
+
+    def log_joint(rows):
+        return -ELBO.loss(conditioned, lambda rows: None, rows)
+
+    log_prior = log_joint(torch.full_like(x[:1], torch.nan))
+    np.testing.assert_allclose([log_joint(row[None]) - log_prior for row in x], model.score_samples(X), atol=1e-8)
+
+
+def test_em_climbs_the_storys_log_joint(name):
+    """Between two fits, EM's objective changes by what Pyro computes from the story, prior included."""
+    X = CASES[name].data()
+    fits = [new(name, n_init=1, max_iter=passes, tol=0).fit(X) for passes in (1, 2, 3)]
+    joints = [-ELBO.loss(fit.model_, fit.guide_, fit.to_tensor(X)) for fit in fits[:2]]
+    assert joints[1] - joints[0] == pytest.approx(len(X) * np.diff(fits[2].history_)[1], abs=1e-7)
+
+
+def test_em_ends_where_the_story_has_no_slope(name):
+    X = CASES[name].data()
+    model = new(name, tol=1e-13).fit(X)
+    ELBO.differentiable_loss(model.model_, model.guide_, model.to_tensor(X)).backward()
+    slopes = [value.grad.abs().max() for _, value in pyro.get_param_store().named_parameters()]
+    assert max(slopes) < 1e-3
+
+
+def test_samples_match_the_density(name):
+    model = fitted(name)
+    (space, mass), drawn = probabilities(model), model.sample(40_000, random_state=1)
+    features = [lambda rows: model.score_samples(rows)]
+    features += [lambda rows, j=j: model.to_tensor(rows)[:, j].numpy() for j in range(space.shape[1])]
+    features += [lambda rows: model.to_tensor(rows).prod(1).numpy()]
+    for feature in features:
+        values = feature(drawn)
+        assert abs(values.mean() - mass @ feature(space)) < 4.5 * stats.sem(values)
+
+
+def test_conditionals_match_the_density(name):
+    model = fitted(name)
+    (space, mass), (first, *others) = probabilities(model), model.schema_.columns
+    value = space[first.name].iloc[len(space) * 4 // 9]
+    chosen = (space[first.name] == value).to_numpy()
+    conditional = mass[chosen] / mass[chosen].sum()
+    drawn = model.sample(20_000, given={first.name: value}, random_state=2)
+    filled = model.impute(pd.DataFrame({first.name: [value]}).reindex(columns=space.columns)).iloc[0]
+    assert (drawn[first.name] == value).all()
+    for j, column in enumerate(others, 1):
+        grid, values = (model.to_tensor(rows)[:, j].numpy() for rows in (space[chosen], drawn))
+        for power in (1, 2):
+            assert abs((values**power).mean() - conditional @ grid**power) < 4.5 * stats.sem(values**power)
+        if column.categories:
+            assert filled[column.name] == column.categories[np.bincount(grid.astype(int), conditional).argmax()]
+        else:
+            assert filled[column.name] == pytest.approx(conditional @ grid, abs=1e-4)
+
+
+def test_denoising_is_the_posterior_over_the_clean_row(name):
+    model, noisy = fitted(name), CASES[name].data()[:12]
+    (space, mass), columns = probabilities(model), model.schema_.columns
+    noise = {column.name: 0.3 if column.categories else 4.0 for column in columns if column.kind != "count"}
+    grid, clean = model.to_tensor(space).numpy(), model.to_tensor(model.denoise(noisy.dropna(), noise))
+    gappy = model.denoise(noisy, noise)
+    pd.testing.assert_frame_equal(gappy.loc[noisy.dropna().index], model.denoise(noisy.dropna(), noise))
+    assert not clean.isnan().any()
+    for row, (_, result) in zip(model.to_tensor(noisy).numpy(), gappy.iterrows()):
+        posterior = mass.copy()
+        for column, cell, values in zip(columns, row, grid.T):
+            if column.categories and not np.isnan(cell):
+                posterior *= np.where(values == cell, 0.7, 0.3 / (len(column.categories) - 1))
+            elif not np.isnan(cell):
+                posterior *= stats.norm.pdf(cell, values, 4.0) if column.kind == "real" else values == cell
+        for column, values in zip(columns, grid.T):
+            if column.categories:
+                assert result[column.name] == column.categories[np.bincount(values.astype(int), posterior).argmax()]
+            else:
+                assert result[column.name] == pytest.approx(np.average(values, weights=posterior), abs=1e-3)
+
+
+@pytest.mark.parametrize("prior", ["weak", None])
+@pytest.mark.parametrize("tol", [0, 1e-10])
+def test_em_never_lowers_its_objective(name, prior, tol):
+    for seed in range(3):
+        X = CASES[name].data(gaps=0.3, seed=seed)
+        model = new(name, prior=prior, n_init=1, tol=tol, max_iter=5000 if tol else 40, random_state=seed).fit(X)
+        assert np.diff(model.history_).min() > -1e-12
+        assert model.n_iter_ == len(model.history_) == (model.n_iter_ if tol else 40)
+        if prior is None:
+            assert model.history_[-1] - 1e-12 <= model.score(X) < model.history_[-1] + 1e-2
+
+
+def test_em_and_svi_agree(name):
+    X = CASES[name].data()
+    svi = new(name, method="svi").fit(X)
+    assert svi.converged_
+    np.testing.assert_allclose(svi.score_samples(X), fitted(name).score_samples(X), atol=0.01)
+
+
+def test_stock_svi_trains_the_guide_and_leaves_the_model_alone(name):
+    model, X = fitted(name), CASES[name].data(seed=1)[:60]
+    before, x = model.score_samples(X), model.to_tensor(X)
+    svi = SVI(model.model_, model.guide_, pyro.optim.Adam({"lr": 0.02}), ELBO)
+    losses = [svi.step(x) for _ in range(20)]
+    assert losses[-1] < losses[0] - 0.05
+    np.testing.assert_array_equal(model.score_samples(X), before)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_stock_predictive_simulates_from_the_fit(name, parallel):
+    model = fitted(name)
+    predictive = Predictive(model.model_, guide=model.guide_, num_samples=3)
+    if parallel:
+        predictive = Predictive(model.model_, Predictive(model.guide_, num_samples=3)(), parallel=True)
+    draws = predictive(n=2000)["x"]
+    assert draws.shape == (3, 2000, len(model.schema_.columns))
+    rows, own = draws.flatten(end_dim=1).numpy(), model.to_tensor(model.sample(6000, random_state=0)).numpy()
+    assert stats.ttest_ind(rows, own).pvalue.min() > 1e-4
+
+
+def test_stock_autoguides_and_mcmc_run_on_the_story(name):
+    model = fitted(name)
+    x = model.to_tensor(CASES[name].data()[:30])
+    sites = list(model.guide_(x))
+    svi = SVI(model.model_, AutoNormal(pyro.poutine.block(model.model_, expose=sites)), pyro.optim.Adam({}), ELBO)
+    assert np.isfinite(svi.step(x))
+    mcmc = MCMC(NUTS(model.model_, max_tree_depth=2), 3, warmup_steps=3, disable_progbar=True)
+    mcmc.run(x)
+    assert sorted(mcmc.get_samples()) == sorted(sites)
+
+
+def test_sampling_runs_the_story(name, monkeypatch):
+    model, calls = fitted(name), []
+    story = type(model.family_).story
+    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    drawn = model.sample(7)
+    torch.testing.assert_close(model.to_tensor(drawn), calls[0])
+
+
+def test_save_and_load(name, tmp_path):
+    model, X = fitted(name), CASES[name].data(seed=1)
+    model.save(tmp_path / "model.ppl")
+    for copy in (ppl.load(tmp_path / "model.ppl"), pickle.loads(pickle.dumps(model))):
+        assert (type(copy), copy.get_params(), copy.schema_) == (type(model), model.get_params(), model.schema_)
+        assert (copy.converged_, copy.n_iter_, copy.n_parameters_) == (True, model.n_iter_, model.n_parameters_)
+        np.testing.assert_array_equal(copy.score_samples(X), model.score_samples(X))
+        np.testing.assert_array_equal(copy.anomaly_pvalues(X), model.anomaly_pvalues(X))
+        pd.testing.assert_frame_equal(copy.sample(5, random_state=3), model.sample(5, random_state=3))
+        pd.testing.assert_frame_equal(copy.summary(), model.summary())
+        x = model.to_tensor(X)
+        assert ELBO.loss(copy.model_, copy.guide_, x) == pytest.approx(ELBO.loss(model.model_, model.guide_, x))
+
+
+def test_isolation(name):
+    X = CASES[name].data()
+    pyro.param("mine", torch.ones(2))
+    state = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate(), torch.get_num_threads()
+
+    def job(seed):
+        model = new(name, method="svi", max_iter=8, tol=0, n_init=1, random_state=seed).fit(X)
+        return model.score_samples(X), model.to_tensor(model.sample(20)).numpy()
+
+    with pyro.poutine.trace() as seen:
+        alone = [job(seed) for seed in (1, 2)]
+    together = {}
+    threads = [threading.Thread(target=lambda seed=seed: together.update({seed: job(seed)})) for seed in (1, 2)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, threads))
+    np.testing.assert_equal([together[1], together[2]], alone)
+    assert not seen.trace.nodes
+    assert list(pyro.get_param_store().keys()) == ["mine"]
+    assert torch.equal(state[0], torch.get_rng_state())
+    np.testing.assert_array_equal(state[1], np.random.get_state()[1])
+    assert state[2:] == (random.getstate(), torch.get_num_threads())
+
+
+def test_two_guides_share_a_parameter_store(name):
+    models = [fitted(name), new(name).fit(CASES[name].data(seed=1))]
+    values = [next(iter(model.guide_().values())) for model in models]
+    assert not torch.allclose(*values)
+
+
+def test_seeds(name):
+    X = CASES[name].data()
+    first, second = new(name).fit(X), new(name).fit(X)
+    np.testing.assert_array_equal(first.score_samples(X), second.score_samples(X))
+    drawn = first.sample(50)
+    pd.testing.assert_frame_equal(drawn, second.sample(50))
+    assert not drawn.equals(first.sample(50))
+    pd.testing.assert_frame_equal(first.sample(50, random_state=4), first.sample(50, random_state=4))
+
+
+def test_a_rows_score_depends_on_that_row_alone(name):
+    model, X = fitted(name), CASES[name].data(gaps=0.4, seed=2)[:70]
+    scores = model.score_samples(X)
+    np.testing.assert_allclose([model.score_samples(X[i : i + 1])[0] for i in range(70)], scores, atol=1e-13)
+    assert model.score_samples(X[:1].map(lambda _: None)).tolist() == [0]
+    assert model.score_samples(X[:0]).shape == (0,)
+
+
+def test_impute_changes_nothing_but_the_gaps(name):
+    model, X = fitted(name), CASES[name].data(seed=3).assign(note="kept")
+    before = X.copy()
+    copies = model.impute(X, n_draws=2)
+    for filled in [model.impute(X), *copies]:
+        assert not filled.isna().any().any()
+        pd.testing.assert_frame_equal(filled.where(X.notna()), X)
+    assert not copies[0].equals(copies[1])
+    pd.testing.assert_frame_equal(X, before)
+
+
+def test_weights_are_repeats(name):
+    X = CASES[name].data()[:120]
+    counts = np.random.default_rng(0).integers(4, size=len(X))
+    weighted, repeated = new(name).fit(X, sample_weight=counts), new(name).fit(X.loc[X.index.repeat(counts)])
+    np.testing.assert_allclose(weighted.score_samples(X), repeated.score_samples(X), atol=1e-10)
+    assert weighted.bic(X, counts) == pytest.approx(repeated.bic(X.loc[X.index.repeat(counts)]))
+
+
+def test_the_iteration_cap_warns(name):
+    with pytest.warns(ConvergenceWarning, match="max_iter=1"):
+        assert not new(name, max_iter=1).fit(CASES[name].data()).converged_
+
+
+def test_a_failed_fit_loses_nothing(name):
+    X = CASES[name].data()
+    model = new(name)
+    with pytest.raises(NotFittedError):
+        model.sample(1)
+    before = model.fit(X).score_samples(X)
+    with pytest.raises(ValueError, match="no observed value"):
+        model.fit(X.assign(extra=np.nan))
+    np.testing.assert_array_equal(model.score_samples(X), before)
+
+
+def test_free_parameters_are_counted(name):
+    model = fitted(name)
+    model.guide_()
+    assert model.n_parameters_ == sum(value.numel() for value in pyro.get_param_store().values())
+
+
+def test_figures(name):
+    model = fitted(name)
+    labels = {ax.get_xlabel() for ax in model.plot(CASES[name].data()).axes}
+    assert labels == set(CASES[name].columns)
+    texts = {text.get_text() for text in model.graph().axes[0].texts}
+    assert {"x", "rows", *model.guide_()} <= texts

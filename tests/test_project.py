@@ -1,0 +1,85 @@
+"""The command, the data sets, the notebooks, the manual and the layering."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import ppl_models as ppl
+from ppl_models.cli import main
+from ppl_models.plots.page import Section, render_page
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["cli", "workflow", "models", "estimator", "inference", "components", "distributions", "kernels", "plots", "io"]
+
+
+def test_the_demo(tmp_path):
+    result = CliRunner().invoke(main, ["demo", "-o", tmp_path], catch_exceptions=False)
+    model = ppl.load(tmp_path / "penguins.ppl")
+    assert re.search(rf"{model.n_components} +[\d.]+ +<- chosen", result.output)
+    assert "means[0, bill_length_mm]" in result.output
+    assert (tmp_path / "penguins.html").read_text().count("<img") == 3
+    penguins = ppl.datasets.load_penguins()
+    assert (model.predict(penguins, target="species") == penguins["species"]).mean() > 0.97
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, ppl_models.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_users_text_stays_text():
+    X = pd.DataFrame({r"$\bad{$": [1.5, 2.0, 4.1], "<script>": ["$a_$", "_b", "<b>"]})
+    model = ppl.Mixture().fit(X)
+    page = render_page("<i>", [Section("<u>", "<s>", model.plot(X)), Section("", "", model.summary())])
+    assert not re.search("<(script|b|i|u|s)>", page)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "gaps"),
+    [("penguins", (344, 8), 19), ("faithful", (272, 2), 0), ("iris", (150, 5), 0), ("election", (944, 8), 0), ("digits", (1797, 65), 0)],
+)
+def test_data_sets(name, shape, gaps):
+    frame = getattr(ppl.datasets, f"load_{name}")()
+    assert (frame.shape, frame.isna().sum().sum()) == (shape, gaps)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.ipynb")), ids=lambda path: path.stem)
+def test_a_tutorial_runs_and_checks_its_claim(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert any("assert " in cell.source for cell in code)
+    assert any("image/png" in output.get("data", {}) for cell in code for output in cell.outputs)
+    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+
+
+@pytest.mark.parametrize("path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.stem)
+def test_a_page_runs_and_its_links_resolve(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = path.read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (path.parent / link).exists()] == []
+
+
+def test_the_table_of_verbs_is_true():
+    lines = (ROOT / "docs/models.md").read_text().split("## Verbs")[1].split("\n## ")[0].splitlines()
+    (_, *models), _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines if line[:1] == "|")
+    assert set(models) == {name for name in ppl.__all__ if name[0].isupper()}
+    for verbs, *marks in rows:
+        for verb in verbs.split("`, `"):
+            assert [hasattr(getattr(ppl, model), verb) for model in models] == [mark != "absent" for mark in marks], verb
+
+
+def test_imports_point_down():
+    for path in (ROOT / "ppl_models").glob("*/**/*.py"):
+        layer = path.relative_to(ROOT).parts[1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ppl_models."):
+                assert LAYERS.index(node.module.split(".")[1]) >= LAYERS.index(layer), f"{path} imports {node.module}"

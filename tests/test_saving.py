@@ -1,0 +1,79 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import ppl_models as ppl
+from ppl_models.io import modelfile
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = ppl.Mixture(2, random_state=0, prior={"mean_precision": np.float64(0.1)}).fit(ppl.datasets.load_penguins())
+    model.save(tmp_path / "model.ppl")
+    return model, tmp_path / "model.ppl"
+
+
+def test_a_fresh_process_gives_the_same_scores(saved):
+    model, path = saved
+    code = "import sys, ppl_models as ppl; print(ppl.load(sys.argv[1]).score(ppl.datasets.load_penguins()))"
+    printed = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True).stdout
+    assert float(printed) == model.score(ppl.datasets.load_penguins())
+
+
+def test_the_file_holds_no_training_cell(tmp_path):
+    X = np.random.default_rng(0).normal(size=(101, 3))
+    ppl.GaussianMixture(2, random_state=0).fit(X).save(tmp_path / "m")
+    content = (tmp_path / "m").read_bytes()
+    assert not any(cell.tobytes() in content for cell in X.ravel())
+
+
+def test_changing_an_option_does_not_change_what_is_saved(saved):
+    model, path = saved
+    model.set_params(n_components=5, covariance_type="diag").save(path)
+    np.testing.assert_array_equal(ppl.load(path).covariances_, model.covariances_)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: content[:-9], "truncated"),
+        (lambda content: b"", "not a model"),
+        (lambda content: b"species,island\nAdelie,Dream\n", "not a model"),
+        (lambda content: safetensors.torch.save({"a": torch.ones(1)}), "not a model saved by ppl_models"),
+        (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
+        (lambda content: content.replace(b"Adelie", b"Adelia"), "damaged"),
+        (lambda content: content.replace(b'"format_version":"1"', b'"format_version":"9"'), "version 9.*Upgrade"),
+    ],
+)
+def test_a_bad_file_is_named(saved, damage, message):
+    _, path = saved
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        ppl.load(path)
+
+
+def test_parameters_of_the_wrong_shape_are_refused(saved):
+    _, path = saved
+    record, tensors = modelfile.read(path)
+    modelfile.write(path, record, tensors | {"params.means": torch.zeros(2, 1).double()})
+    with pytest.raises(ValueError, match="do not suit"):
+        ppl.load(path)
+
+
+def test_a_failed_write_leaves_the_old_file(saved, monkeypatch):
+    model, path = saved
+    before = path.read_bytes()
+
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        model.save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]

@@ -1,0 +1,81 @@
+"""The models of the contract suite, each with a small table that has gaps. A new model is one line in ``CASES``."""
+
+import itertools
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import ppl_models as ppl
+
+
+@cache
+def table(n=400, gaps=0.1, seed=0):
+    rng = np.random.default_rng(seed)
+    z = rng.random(n) < 0.35
+    noise = rng.normal(size=(n, 2)) @ [[1.0, 0.6], [0.0, 0.8]]
+
+    def pick(labels, first, second):
+        return np.where(z, rng.choice(labels, n, p=first), rng.choice(labels, n, p=second))
+
+    frame = pd.DataFrame(
+        {
+            "height": 170 + 5 * (noise[:, 0] + 4 * z),
+            "width": -3 + 2 * (noise[:, 1] * (1 + 0.5 * z) - 4 * z),
+            "coin": pick([0, 1], [0.1, 0.9], [0.8, 0.2]),
+            "flag": pick([0, 1], [0.85, 0.15], [0.2, 0.8]),
+            "colour": pick(["blue", "green", "red"], [0.7, 0.2, 0.1], [0.1, 0.2, 0.7]),
+            "grade": pick([1, 2, 3, 5], [0.6, 0.2, 0.1, 0.1], [0.1, 0.1, 0.2, 0.6]),
+            "visits": rng.poisson(np.where(z, 4, 1)),
+        },
+        index=pd.Index(rng.permutation(n) + 1000, name="case"),
+    )
+    return frame.mask(rng.random(frame.shape) < gaps)
+
+
+class Case(NamedTuple):
+    model: Any
+    columns: list
+
+    def data(self, **options):
+        return table(**options)[self.columns].copy()
+
+
+NUMBERS, CATEGORIES = ["height", "width"], ["coin", "colour", "grade", "flag"]
+CASES = {
+    "Bernoulli": Case(ppl.Bernoulli(), ["coin", "flag"]),
+    "Categorical": Case(ppl.Categorical(), CATEGORIES),
+    "JointTable": Case(ppl.JointTable(), CATEGORIES[:3]),
+    "Gaussian": Case(ppl.Gaussian(), NUMBERS),
+    "GaussianMixture": Case(ppl.GaussianMixture(2), NUMBERS),
+    "GaussianMixture-tied": Case(ppl.GaussianMixture(2, "tied"), NUMBERS),
+    "GaussianMixture-diag": Case(ppl.GaussianMixture(2, "diag"), NUMBERS),
+    "GaussianMixture-spherical": Case(ppl.GaussianMixture(2, "spherical"), NUMBERS),
+    "LatentClass": Case(ppl.LatentClass(2), CATEGORIES),
+    "Mixture": Case(ppl.Mixture(2, column_types={"visits": "count"}), ["colour", "height", "visits", "width"]),
+}
+
+
+def new(name, **options):
+    model = CASES[name].model
+    return type(model)(**model.get_params() | {"random_state": 0} | options)
+
+
+@cache
+def fitted(name):
+    return new(name).fit(CASES[name].data())
+
+
+def whole_space(model):
+    """A grid over every row that the model could produce, and the volume of one of its cells."""
+    reference, axes, volume = model.sample(2000, random_state=0), {}, 1.0
+    for column in model.schema_.columns:
+        if column.kind == "real":
+            values = reference[column.name]
+            axes[column.name], step = np.linspace(-1, 1, 81, retstep=True)
+            axes[column.name] = axes[column.name] * 6 * values.std() + values.mean()
+            volume *= step * 6 * values.std()
+        else:
+            axes[column.name] = column.categories or range(26)
+    return pd.DataFrame(itertools.product(*axes.values()), columns=list(axes)), volume
