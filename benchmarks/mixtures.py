@@ -58,7 +58,9 @@ def pomegranate_fit(X, k, kind, n_init, max_iter, **_):
     variances = data[:1000].var(0)
     for _ in range(n_init):
         covariance = torch.diag(variances) if kind == "full" else variances
-        parts = [Normal(data[i].clone(), covariance.clone(), kind, check_data=False) for i in rng.choice(len(X), k, False)]
+        parts = [
+            Normal(data[i].clone(), covariance.clone(), kind, check_data=False) for i in rng.choice(len(X), k, False)
+        ]
         model = GeneralMixtureModel(parts, max_iter=max_iter, tol=-math.inf, check_data=False).double()
         fits.append(model.fit(data))
     return fits
@@ -70,7 +72,9 @@ def gaussian_cell(n, d, k, kind):
     frame = pd.DataFrame(X)
     from_frame, _ = best_time(lambda: ppl.GaussianMixture(k, kind, progress=False, **options).fit(frame))
     # k-means++ alone is scikit-learn's quickest sensible start.
-    sklearn, peer = peer_time(lambda: GaussianMixture(k, covariance_type=kind, init_params="k-means++", **options).fit(X), n)
+    sklearn, peer = peer_time(
+        lambda: GaussianMixture(k, covariance_type=kind, init_params="k-means++", **options).fit(X), n
+    )
     fits = [peer.score(held_out)]
     pomegranate = math.inf
     if kind in ("full", "diag"):
@@ -135,7 +139,9 @@ def gaussian_verbs(n, d, k):
     model, peer = ppl.GaussianMixture(k, n_init=1).fit(X[:3000]), GaussianMixture(k).fit(X[:3000])
     X, frame, means = X[:n], pd.DataFrame(X[:n]), SimpleImputer().fit(X)
     compare("score_samples", shape, lambda: model.score_samples(X), lambda: peer.score_samples(X), "scikit-learn")
-    compare("the same, frame", shape, lambda: model.score_samples(frame), lambda: peer.score_samples(frame), "scikit-learn")
+    compare(
+        "the same, frame", shape, lambda: model.score_samples(frame), lambda: peer.score_samples(frame), "scikit-learn"
+    )
     compare("sample", shape, lambda: model.sample(n), lambda: peer.sample(n), "scikit-learn")
     compare("impute, 20% gaps", shape, lambda: model.impute(gappy), lambda: means.transform(gappy), "column means")
 

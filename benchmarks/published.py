@@ -31,7 +31,9 @@ def report(name, model, X, published, seeds):
         seconds.append(time.perf_counter() - start)
         reached.append(model.score_samples(X).sum())
     hits = sum(value >= published - 0.02 for value in reached)
-    print(f"| {name} | {published:.3f} | {np.median(reached):.3f} | {hits} of {seeds} | {1000 * np.median(seconds):.0f} |")
+    print(
+        f"| {name} | {published:.3f} | {np.median(reached):.3f} | {hits} of {seeds} | {1000 * np.median(seconds):.0f} |"
+    )
 
 
 def main():
@@ -41,10 +43,14 @@ def main():
     args = parser.parse_args()
     print("| Data and model | Reference | Median reached | Seeds within 0.02 | Fit, ms |\n" + "| --- " * 5 + "|")
     for (k, kind), value in FAITHFUL.items():
-        report(f"Old Faithful, {k} {kind}", ppl.GaussianMixture(k, kind), ppl.datasets.load_faithful(), value, args.seeds)
+        report(
+            f"Old Faithful, {k} {kind}", ppl.GaussianMixture(k, kind), ppl.datasets.load_faithful(), value, args.seeds
+        )
     for name, figures in LATENT_CLASS.items():
         for k, value in figures.items():
-            report(f"{name}, {k} classes", ppl.LatentClass(k), pd.read_csv(args.folder / f"{name}.csv"), value, args.seeds)
+            report(
+                f"{name}, {k} classes", ppl.LatentClass(k), pd.read_csv(args.folder / f"{name}.csv"), value, args.seeds
+            )
 
 
 if __name__ == "__main__":

@@ -153,7 +153,8 @@ def test_stock_predictive_simulates_from_the_fit(name, parallel):
     model = fitted(name)
     predictive = Predictive(model.model_, guide=model.guide_, num_samples=3)
     if parallel:
-        predictive = Predictive(model.model_, Predictive(model.guide_, num_samples=3)(), parallel=True)
+        sites = {site: value[:, None] for site, value in Predictive(model.guide_, num_samples=3)().items()}
+        predictive = Predictive(model.model_, sites, parallel=True)
     draws = predictive(n=2000)["x"]
     assert draws.shape == (3, 2000, len(model.schema_.columns))
     rows, own = draws.flatten(end_dim=1).numpy(), model.to_tensor(model.sample(6000, random_state=0)).numpy()

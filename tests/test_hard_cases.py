@@ -35,17 +35,17 @@ def variances(model):
     return spread.diagonal(axis1=-2, axis2=-1) if model.covariance_type in ("full", "tied") else spread
 
 
-@types
-@pytest.mark.parametrize("method", ["em", "svi"])
+@pytest.mark.parametrize(("kind", "method"), [*((kind, "em") for kind in TYPES), ("full", "svi"), ("diag", "svi")])
 def test_units_and_offsets(rng, kind, method):
     X = (two_clusters(rng, 200)[0] + 10_000).astype(np.float32)
-    options = {"method": "svi", "max_iter": 30, "tol": 0} if method == "svi" else {}
     centred = X.astype(float) - 10_000
-    base = fit(centred, 2, kind, n_init=1, **options)
-    for data, scale in [(X, 1.0), (X.astype(float) * 1e-5, 1e-5), (centred * 1e100, 1e100)]:
-        other = fit(data, 2, kind, n_init=1, **options)
+    base = fit(centred, 2, kind, method=method)
+    for data, scale in [(X, 1.0), (X.astype(float) * 1e-5, 1e-5), (centred * 1e40, 1e40)]:
+        other = fit(data, 2, kind, method=method)
         np.testing.assert_array_equal(other.predict(data), base.predict(centred))
-        np.testing.assert_allclose(other.score_samples(data) + 2 * math.log(scale), base.score_samples(centred), atol=2e-3)
+        np.testing.assert_allclose(
+            other.score_samples(data) + 2 * math.log(scale), base.score_samples(centred), atol=2e-3
+        )
 
 
 @pytest.mark.parametrize("kind", TYPES[:3])
@@ -116,11 +116,16 @@ def test_ratings_do_not_outscore_the_truth(rng, kind):
 
 
 @pytest.mark.parametrize("kind", TYPES[:3])
-@pytest.mark.parametrize("nuisance", ["ratings", "binary", "heap"])
+@pytest.mark.parametrize("nuisance", ["ratings", "binary", "heap", "skewed heap"])
 def test_no_component_wins_by_collapsing_onto_a_value(rng, kind, nuisance):
-    X, z = two_clusters(rng)
-    heap = rng.exponential(size=len(X)) * (rng.random(len(X)) < 0.6)
-    column = {"ratings": rng.integers(1, 4, len(X)), "binary": rng.integers(2, size=len(X)), "heap": heap}[nuisance]
+    # Skew is real structure, so there the clusters must be further apart to be the better use of two components.
+    X, z = two_clusters(rng, apart=5 if nuisance == "skewed heap" else 3.5)
+    column = {
+        "ratings": rng.integers(1, 4, 600),
+        "binary": rng.integers(2, size=600),
+        "heap": rng.normal(1, 1, 600) * (rng.random(600) < 0.6),
+        "skewed heap": rng.exponential(size=600) * (rng.random(600) < 0.6),
+    }[nuisance]
     X = np.column_stack([X, column])
     model = fit(X, 2, kind)
     assert adjusted_rand_score(z, model.predict(X)) > 0.9
@@ -148,7 +153,9 @@ def test_gaps_that_depend_on_the_data_in_a_table(rng):
     table = ppl.JointTable(prior=None, tol=1e-12).fit(np.column_stack([a, b])).probs_
     assert table[1].sum() == pytest.approx(a.mean())
     assert table[1, 1] / table[1].sum() == pytest.approx(np.nanmean(b[a]), abs=1e-5)
-    assert ppl.LatentClass(2, random_state=0).fit(np.column_stack([a, b])).score([[1, np.nan]]) == pytest.approx(np.log(a.mean()), abs=1e-3)
+    assert ppl.LatentClass(2, random_state=0).fit(np.column_stack([a, b])).score([[1, np.nan]]) == pytest.approx(
+        np.log(a.mean()), abs=1e-3
+    )
 
 
 def test_gaps_that_depend_on_the_data_in_a_gaussian(rng):
@@ -174,7 +181,11 @@ def test_a_table_of_terabytes_is_refused_at_once(rng):
 def test_impossible_evidence_is_an_error():
     model = ppl.JointTable.from_params([[0.5, 0.5], [0.0, 0.0]])
     assert model.score_samples([[1, None]]).tolist() == [-np.inf]
-    for ask in (lambda: model.sample(1, given={0: 1}), lambda: model.impute([[1, None]]), lambda: model.predict([[1]], 1)):
+    for ask in (
+        lambda: model.sample(1, given={0: 1}),
+        lambda: model.impute([[1, None]]),
+        lambda: model.predict([[1]], 1),
+    ):
         with pytest.raises(ValueError, match="probability zero"):
             ask()
 

@@ -154,7 +154,10 @@ def test_supports_are_bijections_with_the_right_jacobian(support, size, keep):
 
 def test_priors_equal_scipys():
     scatter = covariances(d=3)
-    wishart, reference = Wishart(torch.tensor(5.5).double(), torch.linalg.cholesky(scatter)), stats.wishart(5.5, scatter.inverse())
+    wishart, reference = (
+        Wishart(torch.tensor(5.5).double(), torch.linalg.cholesky(scatter)),
+        stats.wishart(5.5, scatter.inverse()),
+    )
     draws = wishart.sample((20_000,))
     assert wishart.log_prob(draws[0]) == pytest.approx(reference.logpdf(draws[0]))
     assert (np.abs(draws.mean(0).numpy() - reference.mean()) < 4.5 * np.sqrt(reference.var() / 20_000)).all()

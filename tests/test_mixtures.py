@@ -30,7 +30,13 @@ def test_latent_classes_with_gaps_equal_stepmix():
 def test_a_mixed_row_has_the_density_of_its_story():
     spread = [[[1, 0.5], [0.5, 2]], [[2, -1], [-1, 1]]]
     model = ppl.Mixture.from_params(
-        [0.3, 0.7], [[0, 1], [2, 3]], spread, [[[0.2, 0.8], [0.6, 0.4]]], [[1], [4]], columns=list("abcd"), categories=[["u", "v"]]
+        [0.3, 0.7],
+        [[0, 1], [2, 3]],
+        spread,
+        [[[0.2, 0.8], [0.6, 0.4]]],
+        [[1], [4]],
+        columns=list("abcd"),
+        categories=[["u", "v"]],
     )
     first = 0.3 * stats.multivariate_normal([0, 1], spread[0]).pdf([1, 2]) * 0.8 * stats.poisson(1).pmf(3)
     second = 0.7 * stats.multivariate_normal([2, 3], spread[1]).pdf([1, 2]) * 0.4 * stats.poisson(4).pmf(3)
@@ -43,14 +49,18 @@ def test_a_mixed_row_has_the_density_of_its_story():
 
 def test_a_users_prior_gives_the_conjugate_mode():
     assert ppl.Bernoulli(prior={"alpha": 3, "beta": 5}).fit([1, 1, 0]).probs_ == pytest.approx((2 + 2) / (3 + 6))
-    assert ppl.Categorical(prior={"concentration": [1, 2, 4]}).fit([0, 1, 2]).probs_[0] == pytest.approx([1 / 7, 2 / 7, 4 / 7])
+    assert ppl.Categorical(prior={"concentration": [1, 2, 4]}).fit([0, 1, 2]).probs_[0] == pytest.approx(
+        [1 / 7, 2 / 7, 4 / 7]
+    )
     counts = ppl.Mixture(column_types="count", prior={"shape": 3, "rate": 2}).fit([1, 4, 2])
     assert counts.rates_[0, 0] == pytest.approx((7 + 2) / (3 + 2))
     X, scatter = np.random.default_rng(0).normal(size=(9, 2)), np.array([[2, 1], [1, 3]])
     model = ppl.Gaussian(prior={"mean": 1, "mean_precision": 3, "degrees_of_freedom": 6, "covariance": scatter}).fit(X)
     offset = X.mean(0) - 1
     np.testing.assert_allclose(model.mean_, (X.sum(0) + 3) / 12)
-    np.testing.assert_allclose(model.covariance_, (scatter + 8 * np.cov(X.T) + 27 / 12 * np.outer(offset, offset)) / (9 + 6 - 2))
+    np.testing.assert_allclose(
+        model.covariance_, (scatter + 8 * np.cov(X.T) + 27 / 12 * np.outer(offset, offset)) / (9 + 6 - 2)
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,7 +115,9 @@ def test_a_target_is_classified_by_bayes_rule(name):
     X = table()[CASES[name].columns]
     model = type(CASES[name].model)(**CASES[name].model.get_params()).fit(X)
     others = model.score_samples(X.assign(colour=None))
-    expected = {label: np.exp(model.score_samples(X.assign(colour=label)) - others) for label in ("blue", "green", "red")}
+    expected = {
+        label: np.exp(model.score_samples(X.assign(colour=label)) - others) for label in ("blue", "green", "red")
+    }
     for frame in (X, X.drop(columns="colour")):
         pd.testing.assert_frame_equal(model.predict_proba(frame, target="colour"), pd.DataFrame(expected, X.index))
     assert model.predict(X, target="colour").tolist() == pd.DataFrame(expected).idxmax(axis=1).tolist()

@@ -17,7 +17,18 @@ from ppl_models.cli import main
 from ppl_models.plots.page import Section, render_page
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "workflow", "models", "estimator", "inference", "components", "distributions", "kernels", "plots", "io"]
+LAYERS = [
+    "cli",
+    "workflow",
+    "models",
+    "estimator",
+    "inference",
+    "components",
+    "distributions",
+    "kernels",
+    "plots",
+    "io",
+]
 
 
 def test_the_demo(tmp_path):
@@ -44,7 +55,13 @@ def test_users_text_stays_text():
 
 @pytest.mark.parametrize(
     ("name", "shape", "gaps"),
-    [("penguins", (344, 8), 19), ("faithful", (272, 2), 0), ("iris", (150, 5), 0), ("election", (944, 8), 0), ("digits", (1797, 65), 0)],
+    [
+        ("penguins", (344, 8), 19),
+        ("faithful", (272, 2), 0),
+        ("iris", (150, 5), 0),
+        ("election", (944, 8), 0),
+        ("digits", (1797, 65), 0),
+    ],
 )
 def test_data_sets(name, shape, gaps):
     frame = getattr(ppl.datasets, f"load_{name}")()
@@ -70,11 +87,15 @@ def test_a_page_runs_and_its_links_resolve(path, tmp_path, monkeypatch):
 
 def test_the_table_of_verbs_is_true():
     lines = (ROOT / "docs/models.md").read_text().split("## Verbs")[1].split("\n## ")[0].splitlines()
-    (_, *models), _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines if line[:1] == "|")
+    (_, *models), _, *rows = (
+        [cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines if line[:1] == "|"
+    )
     assert set(models) == {name for name in ppl.__all__ if name[0].isupper()}
     for verbs, *marks in rows:
         for verb in verbs.split("`, `"):
-            assert [hasattr(getattr(ppl, model), verb) for model in models] == [mark != "absent" for mark in marks], verb
+            assert [hasattr(getattr(ppl, model), verb) for model in models] == [mark != "absent" for mark in marks], (
+                verb
+            )
 
 
 def test_imports_point_down():

@@ -30,7 +30,9 @@ def beta_guide(x=None, y=None, n=None):
 
 @pytest.mark.parametrize("guide", [beta_guide, AutoNormal])
 def test_a_users_guide_is_trained_and_handed_back(guide):
-    model = ppl.Bernoulli(method="svi", guide=guide, prior={"alpha": 1, "beta": 1}, tol=0, max_iter=1000, random_state=0)
+    model = ppl.Bernoulli(
+        method="svi", guide=guide, prior={"alpha": 1, "beta": 1}, tol=0, max_iter=1000, random_state=0
+    )
     exact = stats.beta(15, 7)
     assert model.fit(FLIPS).probs_[0] == pytest.approx(exact.mean(), abs=0.04)
     assert not list(pyro.get_param_store().keys())

@@ -53,12 +53,18 @@ def test_dtypes_and_labels_come_back(every_dtype, tmp_path):
         for name in ("codes", "boolean", "object", "text"):
             assert set(out[name]) == set(every_dtype[name].dropna())
         assert all(isinstance(value, bool) for value in out["object"])
-    pd.testing.assert_frame_equal(model.impute(every_dtype).mask(every_dtype.isna()), every_dtype.mask(every_dtype.isna()))
+    pd.testing.assert_frame_equal(
+        model.impute(every_dtype).mask(every_dtype.isna()), every_dtype.mask(every_dtype.isna())
+    )
 
 
 def test_polars_gives_what_pandas_gives(penguins, model):
-    frame = pl.DataFrame({name: penguins[name].astype(object).where(penguins[name].notna(), None).tolist() for name in penguins})
-    frame = frame.cast({"species": pl.Enum(["Adelie", "Chinstrap", "Gentoo"]), "island": pl.Categorical, "body_mass_g": pl.Int32})
+    frame = pl.DataFrame(
+        {name: penguins[name].astype(object).where(penguins[name].notna(), None).tolist() for name in penguins}
+    )
+    frame = frame.cast(
+        {"species": pl.Enum(["Adelie", "Chinstrap", "Gentoo"]), "island": pl.Categorical, "body_mass_g": pl.Int32}
+    )
     other = ppl.Mixture(3, random_state=0).fit(frame)
     np.testing.assert_allclose(other.score_samples(frame), model.score_samples(penguins))
     filled = other.impute(frame)
@@ -149,8 +155,20 @@ def test_a_frequency_table_is_not_taken_for_identifiers():
 
 def test_types_are_detected():
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"a": rng.normal(size=500), "b": rng.poisson(2, 500), "c": rng.integers(1, 6, 500), "d": rng.integers(18, 90, 500)})
-    assert ppl.Mixture().fit(with_gaps(frame)).schema_.kinds == {"a": "real", "b": "count", "c": "categorical", "d": "real"}
+    frame = pd.DataFrame(
+        {
+            "a": rng.normal(size=500),
+            "b": rng.poisson(2, 500),
+            "c": rng.integers(1, 6, 500),
+            "d": rng.integers(18, 90, 500),
+        }
+    )
+    assert ppl.Mixture().fit(with_gaps(frame)).schema_.kinds == {
+        "a": "real",
+        "b": "count",
+        "c": "categorical",
+        "d": "real",
+    }
 
 
 def test_a_new_category(penguins, model):

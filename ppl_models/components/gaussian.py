@@ -28,13 +28,19 @@ SINGULAR = 1e-7  # of a column's scale: without a prior, a narrower state has co
 class GaussianColumns(Component):
     """A normal-Wishart prior, or its counterpart for independent columns.
 
-    The weak prior adds one row to each state, a tenth of the columns' local scale away from its mean. With several
-    states it also keeps each standard deviation above the column's grain, so that none collapses onto tied values.
+    The weak prior adds one row to each state, a tenth of the columns' local scale away from its mean; further, up
+    to the whole scale, where rows are scarce. With several states it also keeps each standard deviation above the
+    column's grain, so that none collapses onto tied values.
     """
 
+    @property
+    def rows_needed(self) -> int:
+        """With fewer rows than this, the sample covariances are singular."""
+        return 2 * self.n_states
+
     def weak_prior(self, rows: Rows) -> Params:
-        scales = measure(rows)
-        covariance = _WEAK * scales.local.square()
+        scales = measure(rows, self.names)
+        covariance = min(1.0, max(_WEAK, (self.rows_needed / rows.total) ** 2)) * scales.local.square()
         binds = (self.n_states > 1) & (scales.grain.square() * (rows.total + 1) > covariance)
         return {
             "mean": scales.mean,
@@ -79,7 +85,7 @@ class GaussianColumns(Component):
         return self.site("means", Within(build, self.shapes["means"], support).to_event(1))
 
     def shifts(self, means: Tensor, count: Tensor, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """How far the means move in an M-step, the weight behind that, and the way from the old means to the prior's."""
+        """The M-step's move of the means, the weight behind it, and the way from the old means to the prior's."""
         to_prior, pull = self.prior["mean"] - means, self.prior["mean_precision"]
         if not self.flat:
             count, first = count + pull, first + pull * to_prior
@@ -129,6 +135,10 @@ class FullGaussian(GaussianColumns):
             f"{n_states} covariance matrices over {d:,} columns need {n_states * d * d:,} numbers, and the limit is "
             f"{MOST_PARAMETERS:,}. Use covariance_type='diag'.",
         )
+
+    @property
+    def rows_needed(self) -> int:
+        return self.n_states + self.n_matrices * len(self.columns)
 
     @cached_property
     def scatter(self) -> Tensor:
@@ -252,7 +262,9 @@ class TiedGaussian(FullGaussian):
 def roots_of(covariances: Tensor, name: str) -> Tensor:
     """Check a user's covariance matrices, and factorise them."""
     sd = covariances.diagonal(dim1=-2, dim2=-1).abs().sqrt()
-    require((covariances - covariances.mT).abs() <= 1e-6 * sd[..., None] * sd[..., None, :], f"{name} must be symmetric.")
+    require(
+        (covariances - covariances.mT).abs() <= 1e-6 * sd[..., None] * sd[..., None, :], f"{name} must be symmetric."
+    )
     roots = gaussian.precision_roots(covariances)
     require(roots.isfinite(), f"{name} must be positive definite.")
     return roots

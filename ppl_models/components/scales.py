@@ -1,12 +1,14 @@
 """The measurements of numeric columns to which the weak Gaussian prior is scaled."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_models.io.columns import LARGEST
 from ppl_models.kernels import diagonal
 from ppl_models.kernels.chunks import chunks, sum_chunks
 from ppl_models.kernels.rows import Rows, spread_picks
@@ -45,7 +47,7 @@ def _local(values: np.ndarray) -> float:
     return widths[(len(widths) - 1) // 2] * 10 / math.sqrt(12)
 
 
-def measure(rows: Rows) -> Scales:
+def measure(rows: Rows, names: Sequence) -> Scales:
     """Weights count as repeats. Order statistics come from an even sample, the mean and sd from every row."""
     d = rows.x.shape[1]
     size = min(_SAMPLE, max(rows.n, round(rows.total)))
@@ -58,6 +60,8 @@ def measure(rows: Rows) -> Scales:
             values = np.sort(rows.x[:, j][~rows.x[:, j].isnan()].cpu().numpy())
         if len(values):
             origin[j] = values[len(values) // 2]
+            if 0 < values[-1] - values[0] < 1 / LARGEST:
+                raise ValueError(f"Column {names[j]!r} varies by less than {1 / LARGEST:g}. Use a smaller unit.")
             if values[0] < values[-1]:
                 local[j], grain[j] = _local(values), _grain(values)
             else:

@@ -181,4 +181,5 @@ class SideBySide(_Row):
         return torch.cat(draws, -1)[..., torch.cat(list(self.columns)).argsort()]
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return sum(part.log_prob(value[..., columns]) for part, columns in zip(self.parts, self.columns))
+        first, *others = (part.log_prob(value[..., columns]) for part, columns in zip(self.parts, self.columns))
+        return sum(others, first)

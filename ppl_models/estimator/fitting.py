@@ -117,10 +117,12 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         if guide is None:
             fit = fit._replace(params=family.canonical(fit.params, rows))
         self._adopt(schema, family, fit, rng, attributes | self._review(family, fit.params, rows))
-        self._trained_guide = guide
+        self._trained_guide: Private | None = guide
         self._keep_for_calibration(rows, x)
         if settings.tol and not fit.converged:
-            message = f"{type(self).__name__} did not converge within max_iter={settings.max_iter}. Raise max_iter or tol."
+            message = (
+                f"{type(self).__name__} did not converge within max_iter={settings.max_iter}. Raise max_iter or tol."
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
@@ -132,15 +134,17 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         self, schema: Schema, family: Family, fit: Fit, rng: np.random.Generator, attributes: dict[str, Any]
     ) -> None:
         self.schema_, self.family_, self._attributes = schema, family, attributes
-        self.params_ = {name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in fit.params.items()}
+        self.params_ = {
+            name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in fit.params.items()
+        }
         self.history_, self.n_iter_, self.converged_ = fit.history, len(fit.history), fit.converged
         self.n_parameters_, self.n_features_in_, self.score_kind_ = family.n_parameters, len(schema.names), "exact"
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if schema.named and all(isinstance(name, str) for name in schema.names):
             self.feature_names_in_ = np.array(schema.names, dtype=object)
         self._fitted_options = self._options()  # set_params may change the options after the fit
         self._rng, self._seed, self._prefix = rng, int(rng.integers(2**62)), new_prefix()
-        self._trained_guide: Private | None = None
+        self._trained_guide = None
         self._calibration: Calibration | None = None
         self._calibration_rows: tuple[Rows, bool] | None = None
 

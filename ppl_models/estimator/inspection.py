@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ppl_models.components.base import Params, Quantity
 from ppl_models.estimator import checks
+from ppl_models.estimator.summary import parameter_table
 from ppl_models.estimator.verbs import RowVerbs
 from ppl_models.inference import em
 from ppl_models.inference.approximate import normal_draws
@@ -52,26 +53,15 @@ class Inspectable(RowVerbs):
     def summary(self) -> pd.DataFrame:
         """The fitted parameters, one to a row, with a column for each component. Covariances appear as sd and corr."""
         self._check_fitted()
-        states, table = self._state_labels(), {}
-        for name, (values, axes) in self._variables(self.params_).items():
-            if "component" not in axes:
-                values = np.broadcast_to(values, (len(states or [0]), *values.shape))
-            labels = [labels for dim, labels in axes.items() if dim != "component"]
-            if name == "covariances":
-                sd = np.sqrt(values.diagonal(axis1=1, axis2=2) if len(labels) == 2 else values)
-                table |= {("sd", a): sd[:, i] for i, a in enumerate(labels[0])} if labels else {("sd", ""): sd}
-                for i, j in zip(*np.triu_indices(len(labels[0]), 1)) if len(labels) == 2 else []:
-                    table["corr", f"{labels[0][i]}, {labels[0][j]}"] = values[:, i, j] / sd[:, i] / sd[:, j]
-            else:
-                table |= {(name, a): values[:, i] for i, a in enumerate(labels[0])} if labels else {(name, ""): values}
-        index = pd.MultiIndex.from_tuples([(name, str(of)) for name, of in table], names=["parameter", "of"])
-        return pd.DataFrame(np.stack(list(table.values())), index, pd.Index(states or ["value"], name=states and "component"))
+        return parameter_table(self._variables(self.params_), self._state_labels())
 
     def _log_likelihood(self, draws: Params, x: Tensor, n: int) -> np.ndarray:
+        def scores(batch: Params, size: int) -> Tensor:
+            return self._by_chunk(x, (size,), lambda rows, _: self.family_.log_prob(batch, rows).T).T
+
         out = np.empty((n, len(x)))
         for part in split(n, math.ceil(n * len(x) * self.family_.row_width / CHUNK_CELLS)):
-            batch = select(draws, part)
-            out[part] = self._by_chunk(x, (len(out[part]),), lambda rows, _, p=batch: self.family_.log_prob(p, rows).T).T  # type: ignore[misc]
+            out[part] = scores(select(draws, part), part.stop - part.start)
         return out
 
     def posterior(

@@ -66,7 +66,9 @@ class Estimator(Inspectable):
     def _restore(cls, record: dict[str, Any], tensors: dict[str, Tensor], device: Any) -> Self:
         model = cls(**_from_json(record["options"]) | {"device": device})
         target, schema = checks.usable_device(device), Schema.from_json(record["schema"])
-        prior, params = ({name: value.to(target) for name, value in _group(tensors, g).items()} for g in ("prior", "params"))
+        prior, params = (
+            {name: value.to(target) for name, value in _group(tensors, g).items()} for g in ("prior", "params")
+        )
         family = model._family(schema.columns, target, lambda weak: prior)
         # The compiled kernels trust shapes, so these are checked even though the checksum holds.
         if {name: (value.shape, value.dtype) for name, value in params.items()} != {

@@ -15,7 +15,7 @@ from ppl_models.components.base import Params
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import Fittable
 from ppl_models.inference import em
-from ppl_models.inference.family import check_possible
+from ppl_models.inference.family import Settings, check_possible
 from ppl_models.inference.runtime import make_rng
 from ppl_models.kernels.rows import Rows, spread_picks
 
@@ -80,7 +80,9 @@ class RowVerbs(Fittable):
         for name, value in given.items():
             j = self.schema_.index(name)
             if pd.api.types.is_list_like(value) and not isinstance(value, tuple):
-                raise ValueError(f"given[{name!r}] must be one value. To condition on a frame, use impute with n_draws.")
+                raise ValueError(
+                    f"given[{name!r}] must be one value. To condition on a frame, use impute with n_draws."
+                )
             row[0, j] = self.schema_.columns[j].encode(pd.Series([value]))[0]
         return self.schema_.decode(self._draw_gaps(row.expand(n, -1), rng))
 
@@ -118,10 +120,15 @@ class RowVerbs(Fittable):
         j = self.schema_.index(target)
         column = self.schema_.columns[j]
         if not column.categories:
-            raise ValueError(f"target must be a categorical column, but {target!r} is numeric. Use impute to predict it.")
+            raise ValueError(
+                f"target must be a categorical column, but {target!r} is numeric. Use impute to predict it."
+            )
         table, _, others = self._read(X, without=j)
         x = torch.cat([others[:, :j], others.new_zeros(table.n, 1), others[:, j:]], 1)
-        joint = torch.stack([self._scores(self.params_, x.index_fill_(1, torch.tensor([j]), c)) for c in range(len(column.categories))], 1)
+        joint = torch.stack(
+            [self._scores(self.params_, x.index_fill_(1, torch.tensor([j]), c)) for c in range(len(column.categories))],
+            1,
+        )
         check_possible(joint.amax(1))
         return table, joint.softmax(1), column
 
@@ -137,7 +144,9 @@ class RowVerbs(Fittable):
         simulated = self._simulate(params, anomaly.SIMULATED_ROWS, np.random.default_rng(self._seed))
         return anomaly.Judge(partial(self._scores, params), simulated)
 
-    def _held_out(self, kept: tuple[Rows, bool] | None, rng: np.random.Generator) -> Iterator[tuple[anomaly.Judge, Tensor]]:
+    def _held_out(
+        self, kept: tuple[Rows, bool] | None, rng: np.random.Generator
+    ) -> Iterator[tuple[anomaly.Judge, Tensor]]:
         """Models, each with rows that it did not see or that score as if it had not."""
         if kept is None:  # built from parameters: the model is all that is known of the data
             yield self._judge(self.params_), self._simulate(self.params_, anomaly.CALIBRATION_ROWS, rng)
@@ -148,14 +157,18 @@ class RowVerbs(Fittable):
         if plenty or size < 2:
             yield self._judge(self.params_), rows.x[picks].cpu()
             return
-        quick = self._settings()._replace(n_init=3, max_iter=50, tol=1e-3, progress=False)
+        quick = Settings(self._fitted_options["n_init"], max_iter=32, tol=1e-3, batch_size=size, progress=False)
         folds = min(size, math.ceil(_FOLDS * size / rows.total))
         for fold in picks[torch.from_numpy(rng.permutation(size))].tensor_split(folds):
             left = rows.weights.index_add(0, fold, -torch.ones_like(fold).double())
             rest: Rows = rows._replace(weights=left).take(left > 1e-9)
             try:
                 # A small fit starts afresh, since its choice of clusters is itself overfitted.
-                fit = em.fit_em(self.family_, rest, quick, rng) if rows.total <= size else em.climb(self.family_, self.params_, rest, quick)
+                fit = (
+                    em.fit_em(self.family_, rest, quick, rng)
+                    if rows.total <= size
+                    else em.climb(self.family_, self.params_, rest, quick)
+                )
             except ValueError:  # maximum likelihood that needs every row
                 warnings.warn("A calibration fit collapsed, so anomaly p-values may be too small.", stacklevel=2)
                 yield self._judge(self.params_), rows.x[fold].cpu()

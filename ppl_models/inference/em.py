@@ -1,8 +1,8 @@
 """Exact EM, with restarts run as one batch.
 
-With ``tol=0`` every restart makes exactly ``max_iter`` plain passes. Otherwise three things shorten the search, and none
-can lower the objective of the restart that wins: large data are searched on a sample, the worse restarts are dropped
-along the way, and slow stretches are leapt over (SQUAREM; Varadhan and Roland 2008).
+With ``tol=0`` every restart makes exactly ``max_iter`` plain passes. Otherwise large data are searched on a sample,
+the worse restarts are dropped along the way, and slow stretches are leapt over (SQUAREM; Varadhan and Roland 2008).
+A leap that would lower the objective is undone.
 """
 
 import math
@@ -78,6 +78,12 @@ def _extrapolate(trail: list[_Pass], reach: np.ndarray) -> tuple[Params, np.ndar
 
 class _Climb:
     """A batch of restarts, which leave it as they converge, break or fall behind."""
+
+    running: np.ndarray  # which restarts are still in the batch
+    latest: np.ndarray  # every restart's objective
+    reach: np.ndarray  # every restart's longest allowed leap
+    field: int  # how many restarts survived the last cull
+    next_cull: int
 
     def __init__(self, family: Family, rows: Rows, settings: Settings, bar: Any) -> None:
         self.family, self.rows, self.total, self.settings, self.bar = family, rows, rows.total, settings, bar

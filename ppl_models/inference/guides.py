@@ -42,7 +42,9 @@ class FreeSpace:
 
     def unpack(self, vector: Tensor) -> Params:
         pieces = vector.split([value.numel() for value in self.free.values()], -1)
-        return {name: piece.reshape(vector.shape[:-1] + old.shape) for (name, old), piece in zip(self.free.items(), pieces)}
+        return {
+            name: piece.reshape(vector.shape[:-1] + old.shape) for (name, old), piece in zip(self.free.items(), pieces)
+        }
 
     def constrain(self, vector: Tensor) -> tuple[Params, Tensor]:
         """The sites' values, and the log determinant of the map, for ``vector`` of shape (..., size)."""
@@ -64,7 +66,9 @@ class PointGuide:
         sites = {}
         for name, start in self.space.free.items():
             value = self.space.transforms[name](pyro.param(f"{self.prefix}.{name}", start.clone))
-            sites[name] = pyro.sample(name, dist.Delta(value, event_dim=self.space.event_dims[name], validate_args=False))
+            sites[name] = pyro.sample(
+                name, dist.Delta(value, event_dim=self.space.event_dims[name], validate_args=False)
+            )
         return sites
 
 
@@ -106,7 +110,7 @@ class _Rename(Messenger):
 
     def _pyro_param(self, msg: dict) -> None:
         if not msg["name"].startswith(self.owner.prefix):
-            name, *initial = f"{self.owner.prefix}.{msg['name']}", *msg["args"][1:]
+            name, initial = f"{self.owner.prefix}.{msg['name']}", list(msg["args"][1:])
             if name in self.owner.values and not (initial and isinstance(initial[0], torch.nn.Parameter)):
                 initial = [self.owner.values[name].clone]
             msg["name"], msg["args"] = name, (name, *initial)

@@ -34,7 +34,9 @@ def make_rng(random_state: Any) -> np.random.Generator:
     elif isinstance(random_state, np.random.Generator):
         random_state = random_state.integers(2**62)
     elif random_state is not None and not (isinstance(random_state, int | np.integer) and random_state >= 0):
-        raise ValueError(f"random_state must be None, a whole number from 0 or a NumPy generator, got {random_state!r}.")
+        raise ValueError(
+            f"random_state must be None, a whole number from 0 or a NumPy generator, got {random_state!r}."
+        )
     return np.random.default_rng(random_state)
 
 

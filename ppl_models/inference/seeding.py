@@ -32,7 +32,10 @@ def _whiten(features: Tensor, weights: Tensor) -> Tensor:
     for _ in range(10 if features.isnan().any() else 1):  # EM for one Gaussian
         _, first, second = gaussian.moments(features, shares, mean, root)
         covariance = second[0] - first.T @ first
-        mean, root = mean + first, gaussian.precision_roots(covariance + 1e-9 * (1 + covariance.diag()) * identity)[None]
+        mean, root = (
+            mean + first,
+            gaussian.precision_roots(covariance + 1e-9 * (1 + covariance.diag()) * identity)[None],
+        )
     axes, scales, _ = torch.linalg.svd(root[0])
     white = (gaussian.fill(features, torch.ones_like(shares), mean, root) - mean) @ (axes * scales)
     # Whitening gives noise as much room as structure. An axis flatter than a Gaussian, a sign of clusters, gets more.
@@ -57,7 +60,12 @@ def seed_weights(features: Tensor, rows: Rows, n_states: int, numbers: range, rn
     def job(number: int) -> tuple:
         if number % 3 == 2:
             return plain * rng.exponential(size=(len(plain), 1)), weights, rng.random((n_states, 1)), 0
-        return white if number % 3 else plain, weights, rng.random((n_states, 2 + int(math.log(n_states)))), _LLOYD_PASSES
+        return (
+            white if number % 3 else plain,
+            weights,
+            rng.random((n_states, 2 + int(math.log(n_states)))),
+            _LLOYD_PASSES,
+        )
 
     run = in_threads if plain.size * n_states * _LLOYD_PASSES > WORTH_A_THREAD else map
     states = torch.from_numpy(np.array(list(run(lambda args: cluster(*args), [job(n) for n in numbers])), np.int64))

@@ -58,18 +58,29 @@ class _Schedule:
             self.cuts = len(history) * _DECAYS // (self.max_iter + 1)
         elif len(history) % _WINDOW == 0:
             level = float(np.mean(history[-_WINDOW:]))
-            self.misses, self.best = (0 if level > self.best + 10 * self.tol else self.misses + 1), max(level, self.best)
+            self.misses, self.best = (
+                (0 if level > self.best + 10 * self.tol else self.misses + 1),
+                max(level, self.best),
+            )
             if self.misses == 2:
                 self.cuts, self.misses, self.best = self.cuts + 1, 0, level
 
 
 def train(
-    story: Callable, guide: Callable, rows: Rows, settings: Settings, rng: np.random.Generator, rate: float = _FIRST_RATE
+    story: Callable,
+    guide: Callable,
+    rows: Rows,
+    settings: Settings,
+    rng: np.random.Generator,
+    rate: float = _FIRST_RATE,
 ) -> tuple[np.ndarray, bool]:
     """Fit the parameters in the current store with Adam. Return the ELBO per row at each step, and convergence."""
     elbo = TraceEnum_ELBO(max_plate_nesting=1, strict_enumeration_warning=False)
     schedule, history, optimiser, total = _Schedule(settings.tol, settings.max_iter), [], None, rows.total
-    with progress_bar("SVI", None if settings.tol else settings.max_iter, settings.progress) as bar, torch.enable_grad():
+    with (
+        progress_bar("SVI", None if settings.tol else settings.max_iter, settings.progress) as bar,
+        torch.enable_grad(),
+    ):
         for x, y in minibatches(rows, settings.batch_size, rng):
             scaled = ScaleRows(total / len(x))
             with pyro.poutine.trace(param_only=True) as used:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 KINDS = ("real", "count", "binary", "categorical")
-LARGEST = 1e150  # the square of anything larger overflows
+LARGEST = 1e50  # gradients take a number to its fourth power, which must not overflow
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,10 @@ class Column:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Column":
-        labels = {"name": label_from_json(fields["name"]), "categories": tuple(map(label_from_json, fields["categories"]))}
+        labels = {
+            "name": label_from_json(fields["name"]),
+            "categories": tuple(map(label_from_json, fields["categories"])),
+        }
         return cls(**fields | labels)
 
 

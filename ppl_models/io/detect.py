@@ -42,12 +42,13 @@ def tally(values: pd.Series, weights: np.ndarray | None) -> tuple[list, np.ndarr
     return [labels[i] for i in order], counts[order]
 
 
-def _is_row_number(name: Any, numbers: np.ndarray) -> bool:
+def _is_row_number(name: Any, values: pd.Series) -> bool:
     """Whole numbers that never repeat, and either count up in steps of one or are named like a key."""
+    numbers = as_numbers(values, name)
     head = numbers[:1000]
     if len(head) < _ENOUGH_ROWS or not (head == np.rint(head)).all():
         return False
-    counts_up = (np.diff(head) == 1).all() and (np.diff(numbers) == 1).all()
+    counts_up = values.dtype.kind != "f" and (np.diff(head) == 1).all() and (np.diff(numbers) == 1).all()
     return bool(counts_up or (_ID_NAME.search(str(name)) and len(np.unique(numbers)) == len(numbers)))
 
 
@@ -57,16 +58,19 @@ def _check_labels(name: Any, labels: list, counts: np.ndarray) -> None:
     text = [label for label in labels if isinstance(label, str)]
     if text and all(_DATE.fullmatch(label) for label in text[:100]):
         raise _refuse(name, "a date", "convert it to a number such as days since a start")
-    if len(labels) > _FEW_VALUES and text:
+    fractions = any(isinstance(label, float) and not label.is_integer() for label in labels)
+    if text and (fractions or len(labels) > _FEW_VALUES):
         numeric = pd.to_numeric(pd.Series(labels, dtype=str).str.replace(",", "."), errors="coerce").notna()
-        if numeric.mean() > 0.8 and not (numeric.all() and (counts == 1).all() and "".join(text).isdigit()):
+        keys = (counts == 1).all() and "".join(text).isdigit()
+        if fractions or (numeric.mean() > 0.8 and not keys):
             culprit = labels[int((~numeric).argmax())]
             raise ValueError(
                 f"Column {name!r} looks like numbers but holds text, such as {culprit!r}. Convert it with "
                 f"pandas.to_numeric (errors='coerce' turns text into gaps), or {as_categorical}."
             )
-    if counts.sum() >= _ENOUGH_ROWS and (counts <= 1).sum() > counts.sum() / 2:
-        if any(isinstance(label, float) for label in labels):
+    named_as_key = len(labels) > _ENOUGH_ROWS and _ID_NAME.search(str(name))
+    if named_as_key or (counts.sum() >= _ENOUGH_ROWS and len(labels) > counts.sum() / 2):
+        if fractions:
             raise ValueError(
                 f"Column {name!r} holds {len(labels)} different numbers, so it does not look categorical. "
                 f"Model it with Mixture, bin it with pandas.cut, or {as_categorical}."
@@ -108,7 +112,8 @@ def _column(table: Table, j: int, kinds: tuple[str, ...], kind: str | None, weig
     if not declared:
         if content.startswith(("date", "time", "period")):
             raise _refuse(name, "a date", "convert it to a number such as days since a start")
-        if numeric and table.named and _is_row_number(name, as_numbers(values, name)):
+        repeated = weights is not None and weights.max() >= 2
+        if numeric and table.named and not repeated and _is_row_number(name, values):
             raise _refuse(name, "an identifier", f"type it with column_types={{{name!r}: {kinds[0]!r}}}")
         mixed = len(kinds) > 1
         kind = kinds[0] if not mixed else _number_kind(as_numbers(values, name), weights) if numeric else "categorical"
@@ -119,7 +124,7 @@ def _column(table: Table, j: int, kinds: tuple[str, ...], kind: str | None, weig
         labels = values.dtype.categories.tolist()
     elif labels and all(isinstance(label, bool) for label in labels):
         labels = [False, True]
-    elif not declared and not (numeric and kind == "binary"):
+    elif not declared and not (numeric and kind == "binary") and not (kind == "real" and content.startswith("mixed")):
         _check_labels(name, labels, counts)
     if kind == "real":
         return Column(name, kind, table.dtypes[j])  # encoding names the cell that is not a number

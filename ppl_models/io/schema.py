@@ -57,7 +57,9 @@ class Schema:
             names.remove(self.columns[without].name)
         elif table.width != len(names):
             hint = " Reshape your data with X.reshape(1, -1) if it is a single row." if table.flat else ""
-            raise ValueError(f"X has {table.width} features, but {owner} is expecting {len(names)} features as input.{hint}")
+            raise ValueError(
+                f"X has {table.width} features, but {owner} is expecting {len(names)} features as input.{hint}"
+            )
         positions = {name: j for j, name in enumerate(names)}
         if absent := [column.name for column in wanted if column.name not in positions]:
             raise ValueError(f"X lacks the columns {preview(absent)}. Add them, filled with NaN if they are unknown.")

@@ -11,7 +11,6 @@ import torch
 
 from ppl_models.io.columns import Column, preview
 
-
 _dtype_name = cache(str)  # NumPy takes microseconds to spell a dtype
 
 
@@ -290,9 +289,11 @@ def as_table(X: Any) -> Table:
     if scipy.sparse.issparse(X):
         raise TypeError("Sparse matrices are not supported: pass X.toarray().")
     if isinstance(X, str | Mapping) or hasattr(X, "__fspath__"):
-        raise TypeError(f"X must be a frame, array or tensor, not a {type(X).__name__}. Load it into a DataFrame first.")
+        raise TypeError(
+            f"X must be a frame, array or tensor, not a {type(X).__name__}. Load it into a DataFrame first."
+        )
     if np.ma.isMaskedArray(X):
-        X = np.where(np.ma.getmaskarray(X), np.nan if X.dtype.kind in "fiub" else None, X.data)
+        X = np.ma.filled(X.astype(float if X.dtype.kind in "fiub" else object), np.nan)
     array = np.asarray(X)
     if array.dtype.kind in "US" and not isinstance(X, np.ndarray):  # NumPy would spell NaN and numbers as text
         array = np.asarray(X, dtype=object)

@@ -32,7 +32,9 @@ class Layout:
         if not serves(values):
             return self.sums(values).index_select(-1, self.column)
         # Torch would wake its threads for this, which costs more than a small model's whole EM pass.
-        return torch.from_numpy(np.add.reduceat(values.numpy(), self.starts.numpy()[:-1], -1).take(self.column.numpy(), -1))
+        return torch.from_numpy(
+            np.add.reduceat(values.numpy(), self.starts.numpy()[:-1], -1).take(self.column.numpy(), -1)
+        )
 
     def normalise(self, values: Tensor) -> Tensor:
         return values / self.totals(values)

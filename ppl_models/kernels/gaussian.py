@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ppl_models.kernels.compiled import array, serves
 from ppl_models.kernels.compiled import gaussian as compiled
+from ppl_models.kernels.compiled.gaps import find_gaps
 
 
 class Moments(NamedTuple):
@@ -38,7 +39,7 @@ class _Conditional(NamedTuple):
 def _condition(x: Tensor, means: Tensor, roots: Tensor) -> _Conditional:
     gaps = x.isnan()
     most = int(gaps.sum(-1).max()) if len(x) else 0
-    real, holes = gaps.to(x.dtype).topk(most, -1)
+    real, holes = (part[:, :most] for part in gaps.to(x.dtype).sort(dim=-1, descending=True, stable=True))
     picks = torch.nn.functional.one_hot(holes, x.shape[-1]) * real[..., None]
     deviations = torch.where(gaps, 0.0, x.nan_to_num() - means[..., None, :])
     if not most:
@@ -54,7 +55,7 @@ def _condition(x: Tensor, means: Tensor, roots: Tensor) -> _Conditional:
 def _operands(x: Tensor, means: Tensor, roots: Tensor) -> tuple:
     d = x.shape[-1]
     rows = array(x)
-    gaps = compiled.find_gaps(rows)
+    gaps = find_gaps(rows)
     precisions = roots @ roots.mT if len(gaps[2]) else roots  # not read when there are no gaps
     return rows, gaps, array(means, -1, d), array(precisions, -1, d, d)
 

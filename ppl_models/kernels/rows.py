@@ -10,7 +10,7 @@ from ppl_models.kernels.compiled import array, serves
 from ppl_models.kernels.compiled.distinct import distinct_rows
 
 _MOST_DISTINCT = 2**15
-_MOST_SORTED = 2**15  # cells
+_MOST_SORTED = 2**13  # cells
 
 
 class Rows(NamedTuple):
@@ -38,12 +38,12 @@ class Rows(NamedTuple):
         Discrete data shrink greatly, and a fit no longer depends on whether a row was repeated or weighted.
         """
         cells = self.x if self.labels is None else torch.cat([self.x, self.labels[:, None]], 1)
-        index, totals, hashes = distinct_rows(array(cells).view(np.uint64), array(self.weights), _MOST_DISTINCT)
+        index, totals = distinct_rows(array(cells).view(np.uint64), array(self.weights), _MOST_DISTINCT)
         if not len(index):
             return self
         if len(index) * cells.shape[1] > _MOST_SORTED and len(index) == self.n:
             return self
-        order = np.argsort(hashes) if len(index) * cells.shape[1] <= _MOST_SORTED else slice(None)
+        order = np.lexsort(array(cells)[index].T) if len(index) * cells.shape[1] <= _MOST_SORTED else slice(None)
         return self.take(torch.from_numpy(index[order]))._replace(weights=torch.from_numpy(totals[order]))
 
     def sample(self, most: int, rng: np.random.Generator) -> "Rows":

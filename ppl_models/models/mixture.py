@@ -119,7 +119,11 @@ class MixtureModel(TransformerMixin, StateModel):
     def _review(self, family: Family, params: Params, rows: Rows) -> dict[str, Any]:
         assert isinstance(family, Mixed)
         sizes = params["log_weights"].exp() * (rows.total + family.extra_rows.sum()) - family.extra_rows
-        if unused := (sizes < 0.5).nonzero()[:, 0].tolist():
+        idle = sizes < 0.5
+        if rows.n < 10 * family.n_states:  # with few distinct rows, components can also be copies of each other
+            winners = family.assign(params, rows).shares.max(0).indices
+            idle |= torch.bincount(winners, minlength=family.n_states) == 0
+        if unused := idle.nonzero()[:, 0].tolist():
             warnings.warn(f"Components {unused} explain no row. Use a smaller n_components.", stacklevel=3)
         return {"unused_components": unused}
 
@@ -134,7 +138,7 @@ class MixtureModel(TransformerMixin, StateModel):
 
     @property
     def unused_components_(self) -> list[int]:
-        """The components that explain less than half a training row."""
+        """The components that explain no training row."""
         self._check_fitted()
         return list(self._attributes.get("unused_components", []))
 
@@ -191,7 +195,9 @@ class MixtureModel(TransformerMixin, StateModel):
         codes = as_probabilities(table.numbers(list(range(table.width))), "Z", shape)
 
         def decode(shares: Tensor, _: slice) -> Tensor:
-            return self.family_.component.impute(self.params_, shares.new_full((len(shares), width), torch.nan), shares.T)
+            return self.family_.component.impute(
+                self.params_, shares.new_full((len(shares), width), torch.nan), shares.T
+            )
 
         out = self.schema_.decode(self._by_chunk(codes, (width,), decode), expected=True)
         if table.container == self.schema_.container == "pandas":
@@ -240,7 +246,8 @@ class GaussianMixture(MixtureModel):
         require(centres.dim() == 2, f"means must have shape (components, columns), got {tuple(centres.shape)}.")
         numbers = [Column(name, "real") for name in name_columns(columns, centres.shape[1])]
         given = {"weights": weights, "means": means, "covariances": covariances}
-        return cls(**{"n_components": len(centres)} | options)._given(numbers, columns is not None, given)
+        options.setdefault("n_components", len(centres))
+        return cls(**options)._given(numbers, columns is not None, given)
 
 
 class LatentClass(MixtureModel):
@@ -278,7 +285,8 @@ class LatentClass(MixtureModel):
         """A model with these parameters. ``probs`` holds one (components, categories) array for each column."""
         items = categorical_columns(columns, [np.shape(table)[-1] for table in probs], categories)
         given = {"weights": weights, "probs": probs}
-        return cls(**{"n_components": len(weights)} | options)._given(items, columns is not None, given)
+        options.setdefault("n_components", len(weights))
+        return cls(**options)._given(items, columns is not None, given)
 
 
 @dataclass(eq=False, repr=False)
@@ -332,4 +340,5 @@ class Mixture(MixtureModel):
             *(Column(name, "count", "int64") for name in names[n_real + len(probs) :]),
         ]
         given = {"weights": weights, "means": means, "covariances": covariances, "probs": probs, "rates": rates}
-        return cls(**{"n_components": len(weights)} | options)._given(mixed, columns is not None, given)
+        options.setdefault("n_components", len(weights))
+        return cls(**options)._given(mixed, columns is not None, given)

@@ -171,7 +171,12 @@ class Gaussian(SingleModel):
     def from_params(cls, mean: Any, covariance: Any, *, columns: Sequence | None = None, **options: Any) -> Self:
         """A model with this mean and covariance. The covariance's shape gives its type."""
         means, spread = as_parameter(mean, "mean").reshape(1, -1), as_parameter(covariance, "covariance")
-        require(spread.dim() <= 2, f"covariance must be a matrix, a vector or a number, got shape {tuple(spread.shape)}.")
-        model = cls(**{"covariance_type": ("spherical", "diag", "full")[spread.dim()]} | options)
+        require(
+            spread.dim() <= 2, f"covariance must be a matrix, a vector or a number, got shape {tuple(spread.shape)}."
+        )
+        options.setdefault("covariance_type", ("spherical", "diag", "full")[spread.dim()])
+        model = cls(**options)
         given = {"means": means, "covariances": spread if model.covariance_type == "tied" else spread[None]}
-        return model._given([Column(name, "real") for name in name_columns(columns, means.shape[1])], columns is not None, given)
+        return model._given(
+            [Column(name, "real") for name in name_columns(columns, means.shape[1])], columns is not None, given
+        )

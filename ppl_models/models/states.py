@@ -59,7 +59,7 @@ class StateFamily(Family):
         sample = rows.sample(max(_SEED_ROWS, 64 * self.n_states), rng)
         if rows.labels is not None and sample is not rows:  # a few labels must not be lost in the sampling
             known = rows.take(~rows.labels.isnan()).sample(_SEED_ROWS, rng)
-            sample = Rows(*(torch.cat(parts) for parts in zip(sample, known)))
+            sample = Rows(*(torch.cat([a, b]) for a, b in zip(sample, known) if a is not None and b is not None))
         if self.n_states == 1:
             return sample.x, sample.weights.expand(len(numbers), 1, -1)
         return sample.x, seed_weights(self.component.features(sample.x), sample, self.n_states, numbers, rng)
@@ -146,7 +146,10 @@ class StateModel(Estimator):
         self._settings()
         names = tuple(column.name for column in columns)
         require(len(set(names)) == len(names) > 0, f"A model needs columns with different names, got {list(names)}.")
-        schema, device = Schema(tuple(columns), names, "pandas" if named else "numpy"), checks.usable_device(self.device)
+        schema, device = (
+            Schema(tuple(columns), names, "pandas" if named else "numpy"),
+            checks.usable_device(self.device),
+        )
         component = self._component(schema.columns, device)
         params = {name: value.to(device) for name, value in component.from_quantities(given).items()}
         states = torch.arange(1000 * component.n_states, device=device) % component.n_states
@@ -183,4 +186,6 @@ def categorical_columns(names: Sequence | None, sizes: Sequence[int], categories
     tables = [tuple(label.item() if isinstance(label, np.generic) else label for label in ls) for ls in categories]
     whole = [all(type(label) is int for label in labels) for labels in tables]
     dtypes = ["int64" if (all(whole) if names is None else is_whole) else "object" for is_whole in whole]
-    return [Column(*fields) for fields in zip(name_columns(names, len(sizes)), ["categorical"] * len(sizes), dtypes, tables)]
+    return [
+        Column(*fields) for fields in zip(name_columns(names, len(sizes)), ["categorical"] * len(sizes), dtypes, tables)
+    ]

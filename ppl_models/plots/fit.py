@@ -23,9 +23,15 @@ def _marginal(ax: Any, column: Column, real: np.ndarray, states: np.ndarray, sim
         shown = np.sort(common)
         position = np.full(len(column.categories), -1)
         position[shown] = np.arange(len(shown))
-        real, simulated, edges = position[real.astype(int)], position[simulated.astype(int)], np.arange(len(shown) + 1) - 0.5
+        real, simulated, edges = (
+            position[real.astype(int)],
+            position[simulated.astype(int)],
+            np.arange(len(shown) + 1) - 0.5,
+        )
         labels = [text(column.categories[i], 16) for i in shown]
-        ax.set_xticks(range(len(shown)), labels, **({"rotation": 40, "ha": "right"} if len("".join(labels)) > 28 else {}))
+        ax.set_xticks(
+            range(len(shown)), labels, **({"rotation": 40, "ha": "right"} if len("".join(labels)) > 28 else {})
+        )
     else:
         span = np.concatenate([real, np.quantile(simulated, [0.002, 0.998])])
         edges = np.histogram_bin_edges(span, 24)
@@ -35,10 +41,13 @@ def _marginal(ax: Any, column: Column, real: np.ndarray, states: np.ndarray, sim
     bottom = np.zeros(len(edges) - 1)
     for state in np.unique(states):
         share = np.histogram(real[states == state], edges)[0] / len(real)
-        ax.bar(edges[:-1], share, np.diff(edges), bottom, align="edge", color=colour(state), alpha=0.75, edgecolor="white")
+        ax.bar(
+            edges[:-1], share, np.diff(edges), bottom, align="edge", color=colour(state), alpha=0.75, edgecolor="white"
+        )
         bottom += share
     ax.stairs(np.histogram(simulated, edges)[0] / len(simulated), edges, color="black")
-    ax.set(xlabel=text(column.name), ylabel="share of rows")
+    ax.use_sticky_edges = False
+    ax.set(xlabel=text(column.name), ylabel="share of rows", ylim=(0, None))
 
 
 def plot_fit(
@@ -56,8 +65,10 @@ def plot_fit(
         ax.scatter(real[:, a], real[:, b], s=9, color=[colour(state) for state in states], linewidths=0)
         ax.set(xlabel=text(columns[a].name), ylabel=text(columns[b].name))
     names = ["data"] if hues is None else [f"component {text(name)}" for name in hues[1][:_MOST_IN_LEGEND]]
-    handles = [Patch(color=colour(i), alpha=0.75, label=name) for i, name in enumerate(names)]
-    handles.append(Line2D([], [], color="black", marker="o", markerfacecolor=GREY, markeredgewidth=0, label="simulated"))
+    handles: list[Any] = [Patch(color=colour(i), alpha=0.75, label=name) for i, name in enumerate(names)]
+    handles.append(
+        Line2D([], [], color="black", marker="o", markerfacecolor=GREY, markeredgewidth=0, label="simulated")
+    )
     figure.legend(handles=handles, loc="outside upper center", ncols=min(7, 2 * len(axes) + 1), frameon=False)
     return figure
 

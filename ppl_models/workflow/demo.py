@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from ppl_models.io.datasets import load_penguins
 from ppl_models.io.modelfile import write_atomically
@@ -42,13 +43,15 @@ def run_demo(folder: Path, seed: int, say: Callable[[str], None]) -> None:
         Section("Posterior", "ArviZ's summary of a variational approximation.", summary),
     ]
     for table in tables:
-        say(f"\n{table.heading}. {table.text}\n{table.content.round(2).to_string()}")
+        say(f"\n{table.heading}. {table.text}\n{pd.DataFrame(table.content).round(2).to_string()}")
 
     curve = plot_curve(_SIZES, bics, "components", "BIC", chosen)
     figures = [
         Section("How many components?", f"BIC is lowest with {model.n_components}.", curve),
         Section("The story", "Each penguin picks a component z, then is drawn from it.", model.graph()),
-        Section("Real and simulated", "The data, coloured by component, beside the model's own rows.", model.plot(penguins)),
+        Section(
+            "Real and simulated", "The data, coloured by component, beside the model's own rows.", model.plot(penguins)
+        ),
     ]
     model.save(folder / "penguins.ppl")
     write_atomically(folder / "penguins.html", render_page("A mixture of penguins", figures + tables).encode())

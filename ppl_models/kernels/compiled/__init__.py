@@ -1,6 +1,7 @@
 """Numba kernels for float64 arrays on the CPU.
 
 Each is called through the module of the same name one level up, which also holds its plain torch twin.
+Numba's cache does not notice an edit to a helper in another file: delete this folder's ``__pycache__`` after one.
 """
 
 from typing import Any

@@ -6,8 +6,8 @@ from ppl_models.kernels.compiled import kernel
 
 
 @kernel
-def distinct_rows(bits: np.ndarray, weights: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first position, total weight and hash of each distinct row; nothing if there are more than ``limit``.
+def distinct_rows(bits: np.ndarray, weights: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first position and total weight of each distinct row; nothing if there are more than ``limit``.
 
     Args:
         bits: the matrix viewed as uint64.
@@ -21,7 +21,9 @@ def distinct_rows(bits: np.ndarray, weights: np.ndarray, limit: int) -> tuple[np
     for row in range(len(bits)):
         code = np.uint64(0)
         for j in range(bits.shape[1]):
-            code = (code ^ bits[row, j] ^ (bits[row, j] >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(1)
+            code = (code ^ bits[row, j] ^ (bits[row, j] >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(
+                1
+            )
             code ^= code >> np.uint64(29)
         slot = np.int64(code >> np.uint64(32)) % size
         while slots[slot] >= 0:
@@ -35,8 +37,8 @@ def distinct_rows(bits: np.ndarray, weights: np.ndarray, limit: int) -> tuple[np
             slot = (slot + 1) % size
         if slots[slot] < 0:
             if found == limit:
-                return rows[:0], totals[:0], hashes[:0]
+                return rows[:0], totals[:0]
             slots[slot], rows[found], hashes[found] = found, row, code
             found += 1
         totals[slots[slot]] += weights[row]
-    return rows[:found], totals[:found], hashes[:found]
+    return rows[:found], totals[:found]

@@ -1,8 +1,4 @@
-"""Gaussians with a full covariance. ``kernels.gaussian`` states the formulas.
-
-Rows travel ``WIDTH`` at a time, sorted by their number of gaps. Each lane factorises the precision of its own gaps,
-so the cost is the same whether the rows share a pattern or not.
-"""
+"""Gaussians with a full covariance. ``kernels.gaussian`` states the formulas."""
 
 import math
 from typing import Any
@@ -10,117 +6,24 @@ from typing import Any
 import numpy as np
 
 from ppl_models.kernels.compiled import kernel
-from ppl_models.kernels.compiled.lanes import WIDTH, aligned_zeros, gather, get, if_at_least, load8, log, new_tile, put, read, splat, sqrt, store8, write
+from ppl_models.kernels.compiled.gaps import add_gap_covariance, condition, workspace
+from ppl_models.kernels.compiled.lanes import (
+    WIDTH,
+    aligned_zeros,
+    gather,
+    get,
+    if_at_least,
+    load8,
+    log,
+    new_tile,
+    put,
+    read,
+    splat,
+    store8,
+    write,
+)
 
 _BLOCK = 2 * WIDTH  # rows whose products are summed in registers
-
-
-@kernel
-def find_gaps(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows in order of their number of gaps, that number for each row, and the columns of those gaps."""
-    n, d = x.shape
-    counts = np.zeros(n, np.int64)
-    starts = np.zeros(d + 2, np.int64)
-    most = 0
-    if np.isnan(x.sum()):
-        for row in range(n):
-            for j in range(d):
-                counts[row] += np.isnan(x[row, j])
-            starts[counts[row] + 1] += 1
-            most = max(most, counts[row])
-    order = np.arange(n)
-    holes = np.empty((n if most else 0, most + 1), np.int64)
-    if most:
-        for m in range(d):
-            starts[m + 1] += starts[m]
-        for row in range(n):
-            order[starts[counts[row]]] = row
-            starts[counts[row]] += 1
-            found = 0
-            for j in range(d):
-                holes[row, found] = j
-                found += np.isnan(x[row, j])
-    return order, counts, holes
-
-
-@kernel
-def _cholesky(a: np.ndarray, m: int) -> None:
-    """Replace the lower triangle of each lane's m by m matrix by its Cholesky factor, with the diagonal inverted."""
-    for j in range(m):
-        pivot = get(a, j * m + j)
-        for k in range(j):
-            pivot -= get(a, j * m + k) * get(a, j * m + k)
-        scale = 1.0 / sqrt(pivot)
-        put(a, j * m + j, scale)
-        for i in range(j + 1, m):
-            value = get(a, i * m + j)
-            for k in range(j):
-                value -= get(a, i * m + k) * get(a, j * m + k)
-            put(a, i * m + j, value * scale)
-
-
-@kernel
-def _invert(a: np.ndarray, m: int) -> None:
-    """Replace the result of ``_cholesky`` by the inverse of the factor."""
-    for j in range(m):
-        for i in range(j + 1, m):
-            value = splat(0.0)
-            for k in range(j, i):
-                value -= get(a, i * m + k) * get(a, k * m + j)
-            put(a, i * m + j, value * get(a, i * m + i))
-
-
-@kernel
-def _condition(
-    x: np.ndarray, rows: np.ndarray, gaps: Any, mean: np.ndarray, precision: np.ndarray, noise: np.ndarray, work: Any
-) -> int:
-    """Condition one state on each of ``rows``, and return the most gaps that any of them has.
-
-    Afterwards ``work`` holds the factor of the gaps' precision, and the gaps' deviations from ``mean``: their
-    expectation, or a draw if ``noise`` has rows.
-    """
-    _, counts, holes = gaps
-    factor, shift, deviation = work
-    m = counts[rows[-1]]
-    for a in range(m):
-        put(shift, a, 0.0)
-        for b in range(a + 1):
-            put(factor, a * m + b, 1.0 if a == b else 0.0)
-    for lane in range(len(rows)):
-        row = rows[lane]
-        for j in range(len(mean)):
-            value = x[row, j] - mean[j]
-            deviation[j] = 0.0 if np.isnan(value) else value
-        for a in range(counts[row]):
-            hole = np.uint64(holes[row, a])
-            pull = 0.0
-            for j in range(len(mean)):
-                pull -= precision[hole, j] * deviation[j]
-            shift[a, lane] = pull
-            for b in range(a + 1):
-                factor[np.uint64(a * m + b), lane] = precision[hole, np.uint64(holes[row, b])]
-    _cholesky(factor, m)
-    for a in range(m):
-        solved = get(shift, a)
-        for b in range(a):
-            solved -= get(factor, a * m + b) * get(shift, b)
-        put(shift, a, solved * get(factor, a * m + a))
-    if len(noise):
-        for lane in range(len(rows)):
-            for a in range(counts[rows[lane]]):
-                shift[a, lane] += noise[rows[lane], holes[rows[lane], a]]
-    for a in range(m - 1, -1, -1):
-        solved = get(shift, a)
-        for b in range(a + 1, m):
-            solved -= get(factor, b * m + a) * get(shift, b)
-        put(shift, a, solved * get(factor, a * m + a))
-    return m
-
-
-@kernel
-def _workspace(gaps: Any, d: int) -> Any:
-    most = gaps[2].shape[1]
-    return new_tile(most * most), new_tile(most), np.empty(d)
 
 
 @kernel
@@ -140,7 +43,7 @@ def log_density(
     n, d = x.shape
     order, counts, holes = gaps
     sharing = len(means) // len(roots)
-    raw, centred, scores, work = new_tile(d), new_tile(d), new_tile(2), _workspace(gaps, d)
+    raw, centred, scores, work = new_tile(d), new_tile(d), new_tile(2), workspace(gaps, d)
     constants = np.full(len(roots), -0.5 * d * math.log(2 * math.pi))
     for r in range(len(roots)):
         for j in range(d):
@@ -156,7 +59,7 @@ def log_density(
             for j in range(d):
                 put(centred, j, get(raw, j) - means[s, j])
             if counts[rows[-1]]:
-                m = _condition(x, rows, gaps, means[s], precisions[r], x[:0], work)
+                m = condition(x, rows, gaps, means[s], precisions[r], x[:0], work)
                 for lane in range(len(rows)):
                     for a in range(counts[rows[lane]]):
                         centred[np.uint64(holes[rows[lane], a]), lane] = work[1][a, lane]
@@ -174,33 +77,18 @@ def log_density(
                 last = roots[r, d - 1, d - 1] * get(centred, d - 1)
                 distance += last * last
             # A row with nothing observed scores exactly zero.
-            put(scores, 0, if_at_least(get(scores, 1), 0.5 * (d - 0.5) * math.log(2 * math.pi), 0.0, score - 0.5 * distance))
+            put(
+                scores,
+                0,
+                if_at_least(get(scores, 1), 0.5 * (d - 0.5) * math.log(2 * math.pi), 0.0, score - 0.5 * distance),
+            )
             for lane in range(len(rows)):
                 out[s, np.uint64(rows[lane])] = scores[0, lane]
 
 
 @kernel
-def _add_gap_covariance(
-    rows: np.ndarray, gaps: Any, weights: np.ndarray, factor: np.ndarray, m: int, room: np.ndarray, out: np.ndarray
-) -> None:
-    _, counts, holes = gaps
-    _invert(factor, m)
-    for a in range(m):
-        for b in range(a + 1):
-            value = splat(0.0)
-            for k in range(a, m):
-                value += get(factor, k * m + a) * get(factor, k * m + b)
-            put(room, b, value)
-        for lane in range(len(rows)):
-            row = rows[lane]
-            if a < counts[row]:
-                for b in range(a + 1):
-                    out[np.uint64(holes[row, a]), np.uint64(holes[row, b])] += weights[row] * room[b, lane]
-
-
-@kernel
 def _add_products(block: np.ndarray, shares: np.ndarray, n: int, out: np.ndarray) -> None:
-    """Add the weighted products of the first ``n`` rows to the lower triangle of ``out``, and their sum to its last row.
+    """Add the first ``n`` rows' weighted products to the lower triangle of ``out``, and their sum to its last row.
 
     Eight by eight entries at a time stay in registers.
     """
@@ -241,7 +129,7 @@ def moments(
     order, counts, holes = gaps
     width = (d + 7) // 8 * 8
     block, shares, sums = aligned_zeros(_BLOCK, width), np.empty(_BLOCK), aligned_zeros(width + 1, width)
-    kept, room, work = np.empty(n, np.int64), new_tile(holes.shape[1]), _workspace(gaps, d)
+    kept, room, work = np.empty(n, np.int64), new_tile(holes.shape[1]), workspace(gaps, d)
     padded = aligned_zeros(1, width)
     for s in range(len(means)):
         active, mean, mass = _weighted_rows(order, weights[s], kept), means[s], 0.0
@@ -261,11 +149,11 @@ def moments(
                         block[i, j] = x[row, j] - mean[j]
             for first in range(0, size if counts[active[start + size - 1]] else 0, WIDTH):
                 rows = active[start + first : start + first + WIDTH]
-                m = _condition(x, rows, gaps, mean, precisions[s * len(precisions) // len(means)], x[:0], work)
+                m = condition(x, rows, gaps, mean, precisions[s * len(precisions) // len(means)], x[:0], work)
                 for lane in range(len(rows)):
                     for a in range(counts[rows[lane]]):
                         block[first + lane, np.uint64(holes[rows[lane], a])] = work[1][a, lane]
-                _add_gap_covariance(rows, gaps, weights[s], work[0], m, room, sums)
+                add_gap_covariance(rows, gaps, weights[s], work[0], m, room, sums)
             _add_products(block, shares, size, sums)
         out[0][s] = mass
         for i in range(d):
@@ -286,7 +174,7 @@ def fill(
     out: np.ndarray,
 ) -> None:
     order, counts, holes = gaps
-    work, kept = _workspace(gaps, x.shape[1]), np.empty(len(x), np.int64)
+    work, kept = workspace(gaps, x.shape[1]), np.empty(len(x), np.int64)
     complete = 0
     for count in counts:
         complete += count == 0
@@ -294,7 +182,7 @@ def fill(
         active = _weighted_rows(order[complete:], weights[s], kept)
         for start in range(0, len(active), WIDTH):
             rows = active[start : start + WIDTH]
-            _condition(x, rows, gaps, means[s], precisions[s * len(precisions) // len(means)], noise, work)
+            condition(x, rows, gaps, means[s], precisions[s * len(precisions) // len(means)], noise, work)
             for lane in range(len(rows)):
                 row = rows[lane]
                 for a in range(counts[row]):

@@ -7,7 +7,9 @@ from ppl_models.kernels.compiled.lanes import WIDTH, if_at_least, read, splat, t
 
 
 @kernel
-def _approach(points: np.ndarray, centre: np.ndarray, k: int, weights: np.ndarray, old: np.ndarray, new: np.ndarray) -> float:
+def _approach(
+    points: np.ndarray, centre: np.ndarray, k: int, weights: np.ndarray, old: np.ndarray, new: np.ndarray
+) -> float:
     """Let each point move to centre ``k`` if that is nearer, and return the weighted sum of squared distances.
 
     ``old`` and ``new`` have two rows: each point's squared distance and its centre.
@@ -27,7 +29,9 @@ def _approach(points: np.ndarray, centre: np.ndarray, k: int, weights: np.ndarra
 
 
 @kernel
-def _recentre(points: np.ndarray, weights: np.ndarray, nearest: np.ndarray, k: int, room: np.ndarray, centre: np.ndarray) -> None:
+def _recentre(
+    points: np.ndarray, weights: np.ndarray, nearest: np.ndarray, k: int, room: np.ndarray, centre: np.ndarray
+) -> None:
     for i in range(points.shape[1]):
         room[0, i] = weights[0, i] if nearest[1, i] == k else 0.0
     for j in range(len(points)):

@@ -5,7 +5,6 @@ registers, which Numba's automatic vectoriser cannot arrange for nested loops. A
 of shape (rows, WIDTH). ``load8`` and ``store8`` handle a narrow value instead, whose eight lanes hold columns or
 states; it has arithmetic only. No access is bounds-checked.
 
-Numba's cache does not notice an edit to this file: delete the ``__pycache__`` beside it afterwards.
 """
 
 import itertools

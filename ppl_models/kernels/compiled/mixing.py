@@ -3,14 +3,31 @@
 import numpy as np
 
 from ppl_models.kernels.compiled import kernel
-from ppl_models.kernels.compiled.lanes import WIDTH, exp, get, if_at_least, log, new_tile, put, read, splat, total, write
+from ppl_models.kernels.compiled.lanes import (
+    WIDTH,
+    exp,
+    get,
+    if_at_least,
+    log,
+    new_tile,
+    put,
+    read,
+    splat,
+    total,
+    write,
+)
 
 NEGLIGIBLE = -50.0  # log of the smallest ratio to the leading state that is not rounded to zero
 
 
 @kernel
 def bayes_rule(
-    table: np.ndarray, log_weights: np.ndarray, row_weights: np.ndarray, scores: np.ndarray, counts: np.ndarray, totals: np.ndarray
+    table: np.ndarray,
+    log_weights: np.ndarray,
+    row_weights: np.ndarray,
+    scores: np.ndarray,
+    counts: np.ndarray,
+    totals: np.ndarray,
 ) -> None:
     batch, states = log_weights.shape
     odds = new_tile(states)
