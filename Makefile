@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= first_call mixtures posteriors steps
 
 .PHONY: demo test lint benchmark
 
@@ -16,7 +17,7 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[benchmark]'
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/mixtures.py
+	for name in $(BENCHMARKS); do env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/$$name.py || exit; done
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppl_models.inference.diagnosis import PosteriorWarning, diagnose
     from ppl_models.io import datasets
     from ppl_models.models.mixture import GaussianMixture, LatentClass, Mixture
     from ppl_models.models.single import Bernoulli, Categorical, Gaussian, JointTable
+    from ppl_models.models.user import PyroModel
     from ppl_models.workflow.loading import load
 
 __version__ = "0.1.0.dev0"
@@ -18,12 +20,17 @@ __all__ = [
     "JointTable",
     "LatentClass",
     "Mixture",
+    "PosteriorWarning",
+    "PyroModel",
     "datasets",
+    "diagnose",
     "load",
 ]
 
 # Names resolve on first use, so that the command line answers without waiting for torch.
 _HOMES = {
+    "inference.diagnosis": ["PosteriorWarning", "diagnose"],
+    "models.user": ["PyroModel"],
     "models.mixture": ["GaussianMixture", "LatentClass", "Mixture"],
     "models.single": ["Bernoulli", "Categorical", "Gaussian", "JointTable"],
     "workflow.loading": ["load"],

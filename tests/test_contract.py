@@ -257,7 +257,7 @@ def test_weights_are_repeats(name):
     counts = np.random.default_rng(0).integers(4, size=len(X))
     weighted, repeated = new(name).fit(X, sample_weight=counts), new(name).fit(X.loc[X.index.repeat(counts)])
     np.testing.assert_allclose(weighted.score_samples(X), repeated.score_samples(X), atol=1e-10)
-    assert weighted.bic(X, counts) == pytest.approx(repeated.bic(X.loc[X.index.repeat(counts)]))
+    assert weighted.bic(X, sample_weight=counts) == pytest.approx(repeated.bic(X.loc[X.index.repeat(counts)]))
 
 
 def test_the_iteration_cap_warns(name):
@@ -280,6 +280,25 @@ def test_free_parameters_are_counted(name):
     model = fitted(name)
     model.guide_()
     assert model.n_parameters_ == sum(value.numel() for value in pyro.get_param_store().values())
+
+
+@pytest.mark.filterwarnings("ignore::ppl_models.PosteriorWarning")
+def test_the_posterior_has_every_group_and_surrounds_the_fit(name):
+    model, X = fitted(name), CASES[name].data()
+    result = model.posterior(X, chains=2, draws=200, random_state=0)
+    for quantity, (mode, _) in model._variables(model.params_).items():
+        draws = result.posterior[quantity].values
+        assert (np.abs(draws.mean((0, 1)) - mode) <= draws.std((0, 1)) + 1e-12).all()
+        assert result.prior[quantity].shape[2:] == mode.shape
+    assert result.sample_stats["lp"].shape == (2, 200)
+    assert result.log_likelihood["x"].coords["row"].values.tolist() == X.index.tolist()
+    # The mean deviance exceeds the deviance at the mode by about the number of parameters.
+    deviance = -2 * result.log_likelihood["x"].values.sum(-1).mean()
+    assert deviance + 2 * model.score_samples(X).sum() == pytest.approx(model.n_parameters_, rel=0.3)
+    observed, replicas = result.observed_data["x"], result.posterior_predictive["x"]
+    assert observed.coords["column"].values.tolist() == list(X.columns)
+    assert (abs(replicas.mean(["chain", "draw", "row"]) - observed.mean("row")) < 0.15 * observed.std("row")).all()
+    assert result.prior_predictive["x"].shape[2:] == X.shape
 
 
 def test_figures(name):

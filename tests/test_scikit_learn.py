@@ -22,13 +22,9 @@ CATEGORICAL_EXEMPTIONS = {
 class Thresholded(ppl.Bernoulli):
     """No tag makes the checks pass binary data."""
 
-    @staticmethod
-    def _weighted(X, sample_weight):
-        table, *rest = ppl.Bernoulli._weighted(X, sample_weight)
-        return ppl.Bernoulli._weighted(table.source.astype(float) > 0.5, None)[0], *rest
-
-    def _read(self, X, without=None):
-        return super()._read(np.asarray(getattr(X, "source", X)) > 0.5, without)
+    def _table(self, X):
+        table = super()._table(X)
+        return super()._table(table.source.astype(float) > 0.5)
 
 
 class FirstColumnAsTarget(ppl.JointTable):

@@ -48,7 +48,7 @@ def test_a_guide_that_lacks_a_site_is_named():
 def test_the_variational_posterior_of_a_coin():
     model = ppl.Bernoulli(prior={"alpha": 2, "beta": 2}).fit(FLIPS)
     draws = model.posterior(FLIPS, "svi", random_state=0).posterior["probs"].values
-    assert draws.shape == (4, 1000, 1)
+    assert draws.shape == (1, 4000, 1)
     assert (draws.mean(), draws.std()) == pytest.approx((stats.beta(16, 8).mean(), stats.beta(16, 8).std()), abs=0.012)
 
 

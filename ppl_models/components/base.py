@@ -50,7 +50,7 @@ class Component(ABC):
 
     def site(self, name: str, prior: Any) -> Tensor:
         """``pyro.sample``, with the density switched off for maximum likelihood."""
-        return pyro.sample(name, prior.mask(False) if self.flat else prior)
+        return pyro.sample(name, prior.mask(False) if self.flat else prior).double()
 
     # The story
 
@@ -101,6 +101,17 @@ class Component(ABC):
     @abstractmethod
     def mode(self, params: Params, sums: Sums) -> Params:
         """The M-step: the posterior mode given statistics that were taken under ``params``."""
+
+    @abstractmethod
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        """The Gibbs step: a draw from the posterior given statistics that were taken under ``params``.
+
+        Where the prior is truncated, the old value may stay, and the key ``held`` says so.
+        """
+
+    def drawn_statistics(self, params: Params, x: Tensor, counts: Tensor, rng: np.random.Generator) -> Sums:
+        """Statistics of complete data, for whole ``counts`` (chains, K, N). Independent cells need no completing."""
+        return self.statistics(params, x, counts)
 
     @abstractmethod
     def features(self, x: Tensor) -> Tensor:

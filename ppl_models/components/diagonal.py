@@ -16,22 +16,22 @@ from ppl_models.distributions.rows import Normals
 from ppl_models.distributions.supports import Precisions
 from ppl_models.kernels import diagonal
 from ppl_models.kernels.chunks import Sums
-from ppl_models.kernels.noise import normal
+from ppl_models.kernels.noise import gamma, normal
 
 
 class DiagonalGaussian(GaussianColumns):
     """Each column of each state has its own mean and variance."""
 
     def sample_parameters(self) -> Params:
-        def gamma() -> Any:
+        def gammas() -> Any:
             return dist.Gamma((self.extra_rows + 1) / 2, self.scatter / 2, validate_args=False).to_event(1)
 
         def normal_around_prior_mean() -> Any:
             sd = (self.prior["mean_precision"] * precisions).rsqrt()
             return dist.Normal(self.prior["mean"], sd, validate_args=False).to_event(1)
 
-        precisions = self.site("precisions", Within(gamma, self.shapes["log_variances"], self.support).to_event(1))
-        means = self.means_site(normal_around_prior_mean)
+        precisions = self.site("precisions", Within(gammas, self.shapes["log_variances"], self.support).to_event(1))
+        means = self.means_site(normal_around_prior_mean, precisions.shape[:-2])
         return {"means": means, "log_variances": -precisions.log()}
 
     def distribution(self, params: Params, z: Tensor) -> Any:
@@ -80,17 +80,38 @@ class DiagonalGaussian(GaussianColumns):
     def _floored(self, variances: Tensor) -> Tensor:
         return (variances.maximum(self.support.floor.square()) if self.has_floor else variances).log()
 
-    def mode(self, params: Params, sums: Sums) -> Params:
+    def _update(self, params: Params, sums: Sums) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The conjugate update: the means and the rows behind them, then the scatter and the cells behind that."""
         shift, weight, to_prior = self.shifts(params["means"], sums["rows"], sums["first"])
-        scatter, count = sums["second"] - weight * shift.square(), self._pool(sums["rows"])
-        if self.flat:
-            variances = self._pool(scatter) / count
-            logs = variances.masked_fill(variances < (SINGULAR * self.support.scale).square(), torch.nan).log()
-            logs = keep_where_empty(logs, params["log_variances"], count)
-        else:
-            scatter = self._pool(scatter + self.prior["mean_precision"] * to_prior.square()) + self.scatter
-            logs = self._floored(scatter / (count + (self.extra_rows - 1 + self._sharing)))
-        return {"means": params["means"] + shift, "log_variances": logs}
+        scatter = self._pool(sums["second"] - weight * shift.square())
+        if not self.flat:
+            scatter = scatter + self.prior["mean_precision"] * self._pool(to_prior.square()) + self.scatter
+        return params["means"] + shift, weight, scatter, self._pool(sums["rows"])
+
+    def mode(self, params: Params, sums: Sums) -> Params:
+        means, _, scatter, count = self._update(params, sums)
+        if not self.flat:
+            return {
+                "means": means,
+                "log_variances": self._floored(scatter / (count + self.extra_rows - 1 + self._sharing)),
+            }
+        variances = scatter / count
+        logs = variances.masked_fill(variances < (SINGULAR * self.support.scale).square(), torch.nan).log()
+        return {"means": means, "log_variances": keep_where_empty(logs, params["log_variances"], count)}
+
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        means, weight, scatter, count = self._update(params, sums)
+        shape, least = (count + self.extra_rows + 1) / 2, self.support.floor.square()
+        variances, held = self.above_floor(
+            lambda scatter, n: scatter / 2 / gamma(shape.expand(n, *shape.shape), rng),
+            scatter,
+            lambda: scatter.maximum(2 * shape * least),
+            lambda variances, extra: (0.5 * extra / variances).masked_fill(variances < least, -torch.inf),
+            params["log_variances"].exp(),
+            rng,
+        )
+        offsets = (variances / weight).sqrt() * normal(means.shape, means, rng)
+        return {"means": means + offsets, "log_variances": variances.log()} | held
 
     def start(self, x: Tensor, weights: Tensor) -> Params:
         means, variances = self.rough_moments(x, weights)

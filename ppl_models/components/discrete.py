@@ -23,7 +23,7 @@ from ppl_models.io.columns import Column
 from ppl_models.kernels import categorical
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.mixing import log_ratio
-from ppl_models.kernels.noise import uniform
+from ppl_models.kernels.noise import gamma, uniform
 from ppl_models.kernels.rows import Rows
 
 
@@ -85,6 +85,10 @@ class CategoricalColumns(Component):
         counts = sums["category_counts"] if self.flat else sums["category_counts"] + (self.concentration - 1)
         totals = self.layout.totals(counts)
         return {"log_probs": keep_where_empty(log_ratio(counts, totals), params["log_probs"], totals)}
+
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        draws = gamma(sums["category_counts"] + self.concentration, rng)
+        return {"log_probs": log_ratio(draws, self.layout.totals(draws))}
 
     def features(self, x: Tensor) -> Tensor:
         marks = self.layout.one_hot(x).masked_fill(x.isnan()[:, self.layout.column], torch.nan)

@@ -1,6 +1,6 @@
 """Numeric columns: what the four covariance types share, and the two that keep correlations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,10 +18,11 @@ from ppl_models.io.columns import Column
 from ppl_models.kernels import diagonal, gaussian
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.mixing import one_hot
-from ppl_models.kernels.noise import normal
+from ppl_models.kernels.noise import bartlett, normal
 from ppl_models.kernels.rows import Rows
 
 _WEAK = 0.01
+_TRIES = 64
 SINGULAR = 1e-7  # of a column's scale: without a prior, a narrower state has collapsed and is marked with NaN
 
 
@@ -80,9 +81,9 @@ class GaussianColumns(Component):
         covariance = self.prior["covariance"]
         return covariance.diagonal() if covariance.dim() == 2 else covariance
 
-    def means_site(self, build: Any) -> Tensor:
+    def means_site(self, build: Any, batch: tuple[int, ...]) -> Tensor:
         support = Located(self.prior["mean"], self.prior["scale"])
-        return self.site("means", Within(build, self.shapes["means"], support).to_event(1))
+        return self.site("means", Within(build, (*batch, *self.shapes["means"]), support).to_event(1))
 
     def shifts(self, means: Tensor, count: Tensor, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The M-step's move of the means, the weight behind it, and the way from the old means to the prior's."""
@@ -90,6 +91,35 @@ class GaussianColumns(Component):
         if not self.flat:
             count, first = count + pull, first + pull * to_prior
         return first / count.clamp(min=1e-300), count, to_prior
+
+    def above_floor(
+        self,
+        draw: Callable[[Tensor, int], Tensor],
+        scatter: Tensor,
+        widen: Callable[[], Tensor],
+        log_weight: Callable[[Tensor, Tensor], Tensor],
+        old: Tensor,
+        rng: np.random.Generator,
+    ) -> tuple[Tensor, Params]:
+        """One exact step for a posterior that the floor truncates.
+
+        A plain draw serves if it lies above the floor. Otherwise one is picked by weight among ``old`` and draws with a
+        wider scatter, whose mode is on the floor.
+
+        Args:
+            draw: that many draws for a scatter.
+            log_weight: of values, given the extra scatter; minus infinity below the floor.
+        """
+        new = draw(scatter, 1)[0]
+        if not self.has_floor:
+            return new, {}
+        if (inside := log_weight(new, torch.zeros_like(scatter)) > -torch.inf).all():
+            return new, {"held": ~inside}
+        wider = widen()
+        candidates = torch.cat([old[None], draw(wider, _TRIES)])
+        weights = log_weight(candidates, wider - scatter)
+        picks = (weights + torch.from_numpy(rng.gumbel(size=tuple(weights.shape))).to(weights)).argmax(0, keepdim=True)
+        return new.where(inside, candidates.take_along_dim(picks, 0)[0]), {"held": ~inside & (picks[0] == 0)}
 
     def features(self, x: Tensor) -> Tensor:
         return (x - x.nanmean(0).nan_to_num()) / self.prior["scale"]
@@ -119,7 +149,7 @@ class FullGaussian(GaussianColumns):
             return dist.MultivariateNormal(self.prior["mean"], precision_matrix=precision, validate_args=False)
 
         precisions = self.site("precisions", Within(wishart, self.shapes["roots"], self.support).to_event(1))
-        means = self.means_site(normal_around_prior_mean)
+        means = self.means_site(normal_around_prior_mean, precisions.shape[:-3])
         return {"means": means, "roots": torch.linalg.cholesky(precisions)}
 
     def distribution(self, params: Params, z: Tensor) -> Any:
@@ -187,10 +217,23 @@ class FullGaussian(GaussianColumns):
     def statistics(self, params: Params, x: Tensor, weights: Tensor) -> Sums:
         return gaussian.moments(x, weights, params["means"], params["roots"])._asdict()
 
+    def drawn_statistics(self, params: Params, x: Tensor, counts: Tensor, rng: np.random.Generator) -> Sums:
+        if not (gappy := x.isnan().any(1)).any():
+            return self.statistics(params, x, counts)
+        # All chains' states are treated as the states of one component, so that their gaps are drawn in one call.
+        copies, shape = counts[..., gappy].flatten(0, 1).long(), counts.shape[:2]
+        own = {name: params[name].flatten(0, 1) for name in self.shapes}
+        states, rows = copies.nonzero().repeat_interleave(copies[copies > 0], 0).T
+        filled = self.draw_gaps(own, x[gappy][rows], states.contiguous(), rng)
+        completed = self.statistics(own, filled, one_hot(states, len(copies)))
+        sums = self.statistics(params, x[~gappy], counts[..., ~gappy])
+        return {name: value + completed[name].unflatten(0, shape) for name, value in sums.items()}
+
     def _floored(self, roots: Tensor) -> Tensor:
         return gaussian.raise_to_floor(roots, self.floor) if self.has_floor else roots
 
-    def mode(self, params: Params, sums: Sums) -> Params:
+    def _update(self, params: Params, sums: Sums) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The conjugate update: the means and the rows behind them, then the scatter and the rows behind that."""
         count = sums["rows"][..., None]
         shift, weight, to_prior = self.shifts(params["means"], count, sums["first"])
         scatter = sums["second"].addcmul((weight * shift)[..., None], shift[..., None, :], value=-1)
@@ -198,13 +241,35 @@ class FullGaussian(GaussianColumns):
             scatter.addcmul_((self.prior["mean_precision"] * to_prior)[..., None], to_prior[..., None, :])
         if self.tied:
             scatter, count = scatter.sum(-3, keepdim=True), count.sum(-2, keepdim=True)
+        return params["means"] + shift, weight, scatter if self.flat else scatter.add_(self.scatter), count[..., None]
+
+    def mode(self, params: Params, sums: Sums) -> Params:
+        means, _, scatter, count = self._update(params, sums)
+        roots = gaussian.precision_roots(scatter.div_(count if self.flat else count + self._extra_rows_per_matrix))
         if self.flat:
-            roots = gaussian.precision_roots(scatter.div_(count[..., None]))
-            roots = roots.masked_fill_((roots * self.prior["scale"][:, None]).abs() > 1 / SINGULAR, torch.nan)
-        else:
-            scatter.add_(self.scatter).div_(count[..., None] + self._extra_rows_per_matrix)
-            roots = self._floored(gaussian.precision_roots(scatter))
-        return {"means": params["means"] + shift, "roots": roots}
+            roots.masked_fill_((roots * self.prior["scale"][:, None]).abs() > 1 / SINGULAR, torch.nan)
+        return {"means": means, "roots": self._floored(roots)}
+
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        means, weight, scatter, count = self._update(params, sums)
+        freedom = count + self.prior["degrees_of_freedom"]
+
+        def wishart(scatter: Tensor, n: int) -> Tensor:
+            return gaussian.precision_roots(scatter) @ bartlett(
+                freedom.expand(n, *freedom.shape)[..., 0, 0], len(self.columns), rng
+            )
+
+        def widen() -> Tensor:
+            return freedom * gaussian.covariances_of(self._floored(gaussian.precision_roots(scatter / freedom)))
+
+        def log_weight(roots: Tensor, extra: Tensor) -> Tensor:
+            tilt = 0.5 * (extra @ roots * roots).sum((-1, -2))
+            return tilt.masked_fill(~gaussian.exceeds_floor(roots, self.floor), -torch.inf)[..., None, None]
+
+        roots, held = self.above_floor(wishart, scatter, widen, log_weight, params["roots"], rng)
+        white = normal(means.shape, means, rng) / weight.sqrt()
+        offsets = torch.linalg.solve_triangular(roots.mT, white[..., None], upper=True)[..., 0]
+        return {"means": means + offsets, "roots": roots} | held
 
     def start(self, x: Tensor, weights: Tensor) -> Params:
         means, variances = self.rough_moments(x, weights)
@@ -219,7 +284,7 @@ class FullGaussian(GaussianColumns):
         return gaussian.fill(x, weights, params["means"], params["roots"])
 
     def draw_gaps(self, params: Params, x: Tensor, states: Tensor, rng: np.random.Generator) -> Tensor:
-        weights = one_hot(states, self.n_states)
+        weights = one_hot(states, len(params["means"]))
         return gaussian.fill(x, weights, params["means"], params["roots"], normal(x.shape, x, rng))
 
     def corrupt(self, params: Params, noise: Tensor) -> Params:

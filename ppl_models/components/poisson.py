@@ -12,6 +12,7 @@ from ppl_models.components.base import Component, Params, Quantity, as_parameter
 from ppl_models.distributions.rows import WithGaps, of_state
 from ppl_models.kernels import diagonal
 from ppl_models.kernels.chunks import Sums
+from ppl_models.kernels.noise import gamma
 from ppl_models.kernels.rows import Rows
 
 
@@ -19,8 +20,8 @@ class PoissonColumns(Component):
     """Each column of each state has its own rate. The weak prior adds half an event, at the column's mean rate."""
 
     def sample_parameters(self) -> Params:
-        gamma = dist.Gamma(self.prior["shape"], self.prior["rate"], validate_args=False)
-        rates = self.site("rates", gamma.expand([self.n_states, len(self.columns)]).to_event(2))
+        prior = dist.Gamma(self.prior["shape"], self.prior["rate"], validate_args=False)
+        rates = self.site("rates", prior.expand([self.n_states, len(self.columns)]).to_event(2))
         return {"log_rates": rates.log()}
 
     def distribution(self, params: Params, z: Tensor) -> Any:
@@ -66,6 +67,10 @@ class PoissonColumns(Component):
             return {"log_rates": self._smoothed(sums)}
         logs = (sums["events"] / sums["exposure"]).log()
         return {"log_rates": keep_where_empty(logs, params["log_rates"], sums["exposure"])}
+
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        draws = gamma(sums["events"] + self.prior["shape"], rng)
+        return {"log_rates": (draws / (sums["exposure"] + self.prior["rate"])).log()}
 
     def features(self, x: Tensor) -> Tensor:
         roots = x.sqrt() - x.sqrt().nanmean(0).nan_to_num()

@@ -102,6 +102,12 @@ class Product(Component):
     def mode(self, params: Params, sums: Sums) -> Params:
         return _merge(part.mode(params, sums) for part in self.parts)
 
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        return _merge(part.draw(params, sums, rng) for part in self.parts)
+
+    def drawn_statistics(self, params: Params, x: Tensor, counts: Tensor, rng: np.random.Generator) -> Sums:
+        return _merge(part.drawn_statistics(params, cells, counts, rng) for part, cells in self._split(x))
+
     def features(self, x: Tensor) -> Tensor:
         return torch.cat([part.features(cells) for part, cells in self._split(x)], 1)
 

@@ -45,6 +45,19 @@ class JointColumns(CategoricalColumns):
             counts.index_add_(-1, cells, shares[..., rows])
         return {"category_counts": counts * probs}
 
+    def drawn_statistics(self, params: Params, x: Tensor, counts: Tensor, rng: np.random.Generator) -> Sums:
+        copies = counts.flatten(0, 1).long()
+        probs, drawn = params["log_probs"].flatten(0, 1).exp(), counts.new_zeros(len(copies), len(self.layout.column))
+        for rows, cells in table.completions(x, self.sizes):
+            # Rows with equally many completions are dealt among them in one call.
+            owners, lengths = rows.unique_consecutive(return_counts=True)
+            for length in lengths.unique().tolist():
+                options = cells[(lengths == length).repeat_interleave(lengths)].reshape(-1, length)
+                shares = (probs[:, options] / probs[:, options].sum(-1, keepdim=True)).cpu().numpy()
+                dealt = rng.multinomial(copies[:, owners[lengths == length]].cpu().numpy(), shares)
+                drawn.index_add_(1, options.flatten(), torch.from_numpy(dealt).to(drawn).flatten(1))
+        return {"category_counts": drawn.unflatten(0, counts.shape[:2])}
+
     def features(self, x: Tensor) -> Tensor:
         return CategoricalColumns(self.columns, self.n_states, self.device).features(x)
 
@@ -76,7 +89,9 @@ class JointColumns(CategoricalColumns):
 
     def draw_gaps(self, params: Params, x: Tensor, states: Tensor, rng: np.random.Generator) -> Tensor:
         # Rows that agree in state and observed cells share one list of completions.
-        kinds, kind = torch.cat([x.nan_to_num(-1.0), states[:, None]], 1).unique(dim=0, return_inverse=True)
+        keys = torch.cat([x.nan_to_num(-1.0), states[:, None]], 1)
+        _, first, inverse = np.unique(keys.numpy(force=True).view(f"V{8 * keys.shape[1]}")[:, 0], True, True)
+        kinds, kind = keys[first], torch.from_numpy(inverse).to(x.device)
         patterns, owners = kinds[:, :-1].masked_fill(kinds[:, :-1] < 0, torch.nan), kinds[:, -1].long()
         out, points = torch.empty_like(states), kind + uniform((len(x),), x, rng).clamp(1e-9, 1 - 1e-9)
         for rows, cells in table.completions(patterns, self.sizes):

@@ -48,10 +48,10 @@ class Choice(dist.Categorical):
         return self.shared.log().expand_as(self.probs)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        if self.shared.dim() > 1:
-            return super().sample(sample_shape)
-        running = self.shared.detach().cumsum(0)
+        running = self.shared.detach().cumsum(-1)
         uniforms = noise.uniform(self.shape(sample_shape), running, noise.generator_from_torch())
+        if running.dim() > 1:
+            return (running[..., :-1] / running[..., -1:] <= uniforms[..., None]).sum(-1)
         return torch.searchsorted(running[:-1] / running[-1], uniforms, right=True)
 
 

@@ -2,28 +2,25 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from ppl_models.io.columns import Column, preview
 from ppl_models.io.detect import tally
-from ppl_models.io.tables import as_table
+from ppl_models.io.tables import Table
 
 
-def _series(y: Any, n: int, keep: np.ndarray | slice) -> pd.Series:
-    table = as_table(y)
-    if (table.n, table.width) != (n, 1):
-        raise ValueError(f"y must hold one label for each of the {n} rows, but has shape {(table.n, table.width)}.")
-    return table.series(0).iloc[keep]
+def _series(y: Table) -> pd.Series:
+    if y.width != 1:
+        raise ValueError(f"y must hold one label for each row, but has {y.width} columns.")
+    return y.series(0)
 
 
-def name_states(y: Any, n: int, keep: np.ndarray | slice, n_states: int) -> list:
+def name_states(y: Table, n_states: int) -> list:
     """A name for each state: the labels in ``y``, and further names for any states that are left."""
-    labels, _ = tally(_series(y, n, keep), None)
+    labels, _ = tally(_series(y), None)
     if len(labels) > n_states:
         hint = " Mark an unknown label with NaN or None, not -1." if -1 in labels else ""
         raise ValueError(
@@ -37,7 +34,7 @@ def name_states(y: Any, n: int, keep: np.ndarray | slice, n_states: int) -> list
     return labels + list(itertools.islice((name for name in spare if name not in labels), n_states - len(labels)))
 
 
-def encode_labels(y: Any, n: int, keep: np.ndarray | slice, names: Sequence) -> Tensor | None:
+def encode_labels(y: Table, names: Sequence) -> Tensor | None:
     """Each row's state, with NaN where it is unknown; None if none is known."""
-    states = torch.from_numpy(Column("y", "categorical", categories=tuple(names)).encode(_series(y, n, keep)))
+    states = torch.from_numpy(Column("y", "categorical", categories=tuple(names)).encode(_series(y)))
     return None if states.isnan().all() else states

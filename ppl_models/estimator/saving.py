@@ -1,6 +1,7 @@
 """A model's state as a JSON record and tensors, and back."""
 
 import os
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -12,8 +13,9 @@ from ppl_models import __version__
 from ppl_models.components.base import Params
 from ppl_models.estimator import checks
 from ppl_models.estimator.anomaly import Calibration
-from ppl_models.estimator.inspection import Inspectable
-from ppl_models.inference.family import Fit
+from ppl_models.estimator.fitting import Learned
+from ppl_models.estimator.posterior import Bayesian
+from ppl_models.inference.family import Family, Fit
 from ppl_models.inference.runtime import make_rng
 from ppl_models.io import modelfile
 from ppl_models.io.columns import label_from_json, label_to_json
@@ -39,12 +41,20 @@ def _from_json(value: Any) -> Any:
     return [_from_json(item) for item in value] if isinstance(value, list) else label_from_json(value)
 
 
-def _group(tensors: Params, group: str) -> Params:
-    return {name.removeprefix(f"{group}."): value for name, value in tensors.items() if name.startswith(f"{group}.")}
+def group(tensors: Params, label: str) -> Params:
+    return {name.removeprefix(f"{label}."): value for name, value in tensors.items() if name.startswith(f"{label}.")}
 
 
-class Estimator(Inspectable):
+class Estimator(Bayesian):
     """A model with all the verbs."""
+
+    @abstractmethod
+    def _tensors(self) -> dict[str, Params]:
+        """What to save beside the parameters, in named groups."""
+
+    @abstractmethod
+    def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> Family:
+        """The family, from what was saved."""
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the model to one file, which ``ppl.load`` opens. It holds no pickle and no training rows."""
@@ -58,24 +68,19 @@ class Estimator(Inspectable):
             "converged": self.converged_,
             "seed": self._seed,
         }
-        groups = {"params": self.params_, "prior": self.family_.prior, "calibration": self._calibrated()._asdict()}
-        tensors = {f"{group}.{name}": value for group, members in groups.items() for name, value in members.items()}
+        groups = {"params": self.params_, **self._tensors()}
+        tensors = {f"{label}.{name}": value for label, members in groups.items() for name, value in members.items()}
         modelfile.write(path, record, tensors | {"history": torch.from_numpy(self.history_)})
 
     @classmethod
-    def _restore(cls, record: dict[str, Any], tensors: dict[str, Tensor], device: Any) -> Self:
-        model = cls(**_from_json(record["options"]) | {"device": device})
-        target, schema = checks.usable_device(device), Schema.from_json(record["schema"])
-        prior, params = (
-            {name: value.to(target) for name, value in _group(tensors, g).items()} for g in ("prior", "params")
-        )
-        family = model._family(schema.columns, target, lambda weak: prior)
-        # The compiled kernels trust shapes, so these are checked even though the checksum holds.
-        if {name: (value.shape, value.dtype) for name, value in params.items()} != {
-            name: (shape, torch.float64) for name, shape in family.shapes.items()
-        }:
-            raise ValueError("its parameters do not suit its columns and options")
-        fit = Fit(params, tensors["history"].numpy(), record["converged"])
-        model._adopt(schema, family, fit, make_rng(model.random_state), _from_json(record["attributes"]))
-        model._seed, model._calibration = record["seed"], Calibration(**_group(tensors, "calibration"))
-        return model
+    def _restore(cls, record: dict[str, Any], tensors: dict[str, Tensor], **options: Any) -> Self:
+        instance = cls(**_from_json(record["options"]) | options)
+        schema, attributes = Schema.from_json(record["schema"]), _from_json(record["attributes"])
+        moved = {name: value.to(checks.usable_device(instance.device)) for name, value in tensors.items()}
+        fit = Fit(group(moved, "params"), tensors["history"].numpy(), record["converged"])
+        learned = Learned(instance._rebuild(schema, attributes, moved), fit, attributes)
+        instance._adopt(schema, learned, make_rng(instance.random_state))
+        instance._seed = record["seed"]
+        if calibration := group(tensors, "calibration"):
+            instance._calibration = Calibration(**calibration)
+        return instance

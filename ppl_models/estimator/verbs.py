@@ -1,7 +1,7 @@
 """The questions that every fitted model answers about rows."""
 
 import math
-import warnings
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -14,8 +14,7 @@ from torch import Tensor
 from ppl_models.components.base import Params
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import Fittable
-from ppl_models.inference import em
-from ppl_models.inference.family import Settings, check_possible
+from ppl_models.inference.family import check_possible
 from ppl_models.inference.runtime import make_rng
 from ppl_models.kernels.rows import Rows, spread_picks
 
@@ -30,31 +29,34 @@ class RowVerbs(Fittable):
     def _scores(self, params: Params, x: Tensor) -> Tensor:
         return self._by_chunk(x, (), lambda rows, _: self.family_.log_prob(params, rows))
 
-    def score_samples(self, X: Any) -> np.ndarray:
-        """log p(observed cells) of each row, in nats and in the data's own units. A row of gaps scores 0."""
-        x = self._read(X)[2]
+    def score_samples(self, X: Any, y: Any = None) -> np.ndarray:
+        """log p(observed cells) of each row, in nats and in the data's own units. A row of gaps scores 0.
+
+        Only a conditional model reads ``y``.
+        """
+        x = self._observe(X, y)
         return self._scores(self.params_, x).numpy()
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The mean of ``score_samples``. ``y`` is ignored."""
+    def _total(self, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
+        """The log-likelihood, and the number of rows."""
         self._check_fitted()
-        table, weights, _, _ = self._weighted(X, sample_weight)
-        return float(np.average(self.score_samples(table), weights=weights))
+        table, labels, weights = self._given(X, y, sample_weight)
+        scores = self.score_samples(table, labels)
+        return (float(scores.sum()), table.n) if weights is None else (float((scores * weights).sum()), weights.sum())
 
-    def _deviance(self, X: Any, sample_weight: Any) -> tuple[float, float]:
-        """Minus twice the log-likelihood, and the number of rows."""
-        table, weights, _, _ = self._weighted(X, sample_weight)
-        n = table.n if weights is None else float(weights.sum())
-        return -2 * n * self.score(table, sample_weight=weights), n
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean of ``score_samples``."""
+        total, n = self._total(X, y, sample_weight)
+        return total / n
 
-    def aic(self, X: Any, sample_weight: Any = None) -> float:
+    def aic(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Akaike's information criterion. Lower is better."""
-        return self._deviance(X, sample_weight)[0] + 2 * self.n_parameters_
+        return -2 * self._total(X, y, sample_weight)[0] + 2 * self.n_parameters_
 
-    def bic(self, X: Any, sample_weight: Any = None) -> float:
+    def bic(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The Bayesian information criterion. Lower is better."""
-        deviance, n = self._deviance(X, sample_weight)
-        return deviance + self.n_parameters_ * math.log(n)
+        total, n = self._total(X, y, sample_weight)
+        return -2 * total + self.n_parameters_ * math.log(n)
 
     def _draw_gaps(self, x: Tensor, rng: np.random.Generator) -> Tensor:
         seed = int(rng.integers(2**62))
@@ -72,10 +74,14 @@ class RowVerbs(Fittable):
             random_state: makes the call repeatable. Without it, each call continues the model's own stream.
         """
         rng, n = self._generator(random_state), checks.whole_number(n, "n", least=0)
-        if given is not None and not isinstance(given, Mapping):
+        if given is None or (isinstance(given, Mapping) and not given):
+            return self.schema_.decode(self.family_.simulate(self.params_, n, rng))
+        return self.schema_.decode(self._draw_gaps(self._row_of(given).expand(n, -1), rng))
+
+    def _row_of(self, given: Mapping[Any, Any]) -> Tensor:
+        """One encoded row with these values, and gaps elsewhere."""
+        if not isinstance(given, Mapping):
             raise TypeError(f"given must be a dict from column to value, got {type(given).__name__}.")
-        if not given:
-            return self.schema_.decode(self._simulate(self.params_, n, rng))
         row = torch.full((1, len(self.schema_.columns)), torch.nan, dtype=torch.float64)
         for name, value in given.items():
             j = self.schema_.index(name)
@@ -84,7 +90,7 @@ class RowVerbs(Fittable):
                     f"given[{name!r}] must be one value. To condition on a frame, use impute with n_draws."
                 )
             row[0, j] = self.schema_.columns[j].encode(pd.Series([value]))[0]
-        return self.schema_.decode(self._draw_gaps(row.expand(n, -1), rng))
+        return row
 
     def impute(self, X: Any, n_draws: int | None = None, random_state: Any = None) -> Any:
         """A copy of ``X`` with each gap at its conditional mean, or its mode if it is a category.
@@ -141,7 +147,7 @@ class RowVerbs(Fittable):
         return table.beside(column.decode(probabilities.argmax(1).numpy()), target)
 
     def _judge(self, params: Params) -> anomaly.Judge:
-        simulated = self._simulate(params, anomaly.SIMULATED_ROWS, np.random.default_rng(self._seed))
+        simulated = self.family_.simulate(params, anomaly.SIMULATED_ROWS, np.random.default_rng(self._seed))
         return anomaly.Judge(partial(self._scores, params), simulated)
 
     def _held_out(
@@ -149,7 +155,7 @@ class RowVerbs(Fittable):
     ) -> Iterator[tuple[anomaly.Judge, Tensor]]:
         """Models, each with rows that it did not see or that score as if it had not."""
         if kept is None:  # built from parameters: the model is all that is known of the data
-            yield self._judge(self.params_), self._simulate(self.params_, anomaly.CALIBRATION_ROWS, rng)
+            yield self._judge(self.params_), self.family_.simulate(self.params_, anomaly.CALIBRATION_ROWS, rng)
             return
         rows, plenty = kept
         size = min(anomaly.CALIBRATION_ROWS, round(rows.total))
@@ -157,23 +163,15 @@ class RowVerbs(Fittable):
         if plenty or size < 2:
             yield self._judge(self.params_), rows.x[picks].cpu()
             return
-        quick = Settings(self._fitted_options["n_init"], max_iter=32, tol=1e-3, batch_size=size, progress=False)
         folds = min(size, math.ceil(_FOLDS * size / rows.total))
         for fold in picks[torch.from_numpy(rng.permutation(size))].tensor_split(folds):
             left = rows.weights.index_add(0, fold, -torch.ones_like(fold).double())
             rest: Rows = rows._replace(weights=left).take(left > 1e-9)
-            try:
-                # A small fit starts afresh, since its choice of clusters is itself overfitted.
-                fit = (
-                    em.fit_em(self.family_, rest, quick, rng)
-                    if rows.total <= size
-                    else em.climb(self.family_, self.params_, rest, quick)
-                )
-            except ValueError:  # maximum likelihood that needs every row
-                warnings.warn("A calibration fit collapsed, so anomaly p-values may be too small.", stacklevel=2)
-                yield self._judge(self.params_), rows.x[fold].cpu()
-            else:
-                yield self._judge(fit.params), rows.x[fold].cpu()
+            yield self._judge_from(rest, rng, afresh=rows.total <= size), rows.x[fold].cpu()
+
+    @abstractmethod
+    def _judge_from(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Judge:
+        """Refit to ``rows``. A small fit starts ``afresh``, since its choice of clusters is itself overfitted."""
 
     def _calibrated(self) -> anomaly.Calibration:
         kept = self._calibration_rows  # read first: another thread drops it only after setting the calibration

@@ -1,52 +1,73 @@
-"""A Gaussian approximation to the posterior, fitted by SVI."""
+"""A Gaussian approximation to a posterior, fitted by SVI."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-import pyro
 import torch
-from pyro.infer import TraceEnum_ELBO
 from torch import Tensor
 
 from ppl_models.components.base import Params
-from ppl_models.inference.family import Family, Settings
-from ppl_models.inference.guides import FreeSpace, NormalGuide, new_prefix
-from ppl_models.inference.runtime import isolated
-from ppl_models.inference.svi import ScaleRows, minibatches, train
+from ppl_models.inference.family import Draws, Settings, select
+from ppl_models.inference.guides import NormalGuide, normal
+from ppl_models.inference.pareto import pareto_k
+from ppl_models.inference.space import Target
+from ppl_models.inference.trainer import minibatches, train
 from ppl_models.kernels.rows import Rows
 
-_MOST_CORRELATED = 400  # parameters; beyond that, the guide treats them as independent
-_STEPS, _RATE, _BATCH = 600, 0.05, 4096
-_PROBES = 16
+_RATE = 0.05
+_WEIGHED = 1000  # draws behind the Pareto k
 
 
-def _first_guess(family: Family, space: FreeSpace, rows: Rows, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """A centre and a spread, from the curvature of the log posterior at the mode."""
-    x, y = next(minibatches(rows, _BATCH, rng))
-    elbo = TraceEnum_ELBO(max_plate_nesting=1, strict_enumeration_warning=False)
-    # A mode on the edge of its support lies far out in the free space, where the posterior has no mass.
-    centre = space.pulled_in(1 / rows.total).requires_grad_()
-    with torch.enable_grad():
-        sites, log_jacobian = space.constrain(centre)
-        story = ScaleRows(rows.total / len(x))(pyro.poutine.condition(family.story, sites))
-        loss = elbo.differentiable_loss(story, lambda x, y: None, x, y) - log_jacobian
-        (slope,) = torch.autograd.grad(loss, centre, create_graph=True)
-
-    def curvature_along(directions: Tensor) -> Tensor:
-        return torch.stack([torch.autograd.grad(slope, centre, way, retain_graph=True)[0] for way in directions])
-
-    if len(centre) > _MOST_CORRELATED:
-        probes = torch.from_numpy(rng.choice([-1.0, 1.0], (_PROBES, len(centre)))).to(centre)
-        return centre.detach(), (probes * curvature_along(probes)).mean(0).abs().clamp(min=1).rsqrt()
-    curvatures, axes = torch.linalg.eigh(curvature_along(torch.eye(len(centre)).to(centre)))
-    return centre.detach(), torch.linalg.cholesky((axes / curvatures.abs().clamp(min=1)) @ axes.T)
+class Approximation(NamedTuple):
+    centre: Tensor
+    spread: Tensor
+    history: np.ndarray
+    converged: bool
 
 
-def normal_draws(
-    family: Family, mode: Params, rows: Rows, n: int, settings: Settings, rng: np.random.Generator
-) -> Params:
-    """``n`` independent draws of the parameters, from a Gaussian guide around ``mode``."""
-    with isolated(rng, rows.x.device):
-        space = FreeSpace(family.story, family.sites(mode))
-        guide = NormalGuide(space, *_first_guess(family, space, rows, rng), new_prefix())
-        train(family.story, guide, rows, settings._replace(max_iter=_STEPS, tol=0, batch_size=_BATCH), rng, _RATE)
-        with torch.no_grad():
-            return family.params_from(space.constrain(guide.distribution().sample((n,)))[0])
+def fit_normal(
+    target: Target,
+    centre: Tensor,
+    spread: Tensor,
+    rows: Rows,
+    size: int,
+    settings: Settings,
+    rng: np.random.Generator,
+    rate: Callable[[str, Tensor], float] = lambda *_: 0.0,
+) -> Approximation:
+    """Train a Gaussian guide from this first guess, on batches of ``size`` rows. Call it within ``isolated``.
+
+    ``rate`` gives the learning rates of any parameters that the model has.
+    """
+    guide = NormalGuide(target.space, centre, spread)
+
+    def loss(batch: Rows) -> Tensor:
+        moments = guide.moments()
+        vector = normal(*moments).rsample()
+        # With the guide's own density held fixed, the gradient's noise vanishes as the guide becomes exact.
+        return normal(*(moment.detach() for moment in moments)).log_prob(vector) - target.log_density(vector, batch)
+
+    def rates(name: str, leaf: Tensor) -> float:
+        return _RATE if name.startswith(guide.prefix) else rate(name, leaf)
+
+    history, converged = train(loss, minibatches(rows, size, rng), rows.total, settings, rates)
+    centre, spread = guide.moments()
+    return Approximation(centre.detach(), spread.detach(), history, converged)
+
+
+def normal_draws(target: Target, centre: Tensor, spread: Tensor, rows: Rows, n: int) -> Draws:
+    """Independent draws of the sites, as one chain."""
+    with torch.no_grad():
+        guide = normal(centre, spread)
+        vectors = guide.sample((n,))
+        sites, log_jacobian = target.space.constrain(vectors)
+    return weighed(target, sites, guide.log_prob(vectors) - log_jacobian, rows)
+
+
+def weighed(target: Target, sites: Params, log_guide: Tensor, rows: Rows) -> Draws:
+    """A guide's draws as one chain, with the Pareto k of their importance weights."""
+    with torch.no_grad():
+        joint = [sum(map(float, target.terms(select(sites, i), rows))) for i in range(min(len(log_guide), _WEIGHED))]
+    k = pareto_k(np.array(joint) - log_guide[: len(joint)].cpu().numpy())
+    return Draws(select(sites, None), {"log_guide": log_guide[None]}, {"inference_method": "svi", "pareto_k": k})

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ppl_models.components.base import Params
-from ppl_models.inference.family import Family, Fit, Settings, select
+from ppl_models.inference.family import ConjugateFamily, Fit, Settings, count, select
 from ppl_models.inference.runtime import progress_bar
 from ppl_models.kernels.chunks import WORTH_A_THREAD, in_threads, split
 from ppl_models.kernels.rows import Rows
@@ -23,6 +23,7 @@ _SEARCH_COST = 2**28  # multiplications in one pass of the default restarts
 _BATCH_NUMBERS = 2**24  # parameters of the restarts that run together
 _GROUP_NUMBERS = 2**17  # parameters of the restarts that one thread takes through a pass
 _FIRST_LEAP, _FIRST_CULL, _FINALISTS = 8, 32, 4
+RIVAL_NATS = 10  # how far below the best mode another may lie and still get a chain
 _WINDOW = 24  # passes over which progress is judged
 
 
@@ -34,17 +35,13 @@ class _Pass(NamedTuple):
         return _Pass(self.objective[index], select(self.params, index))
 
 
-def _size(family: Family) -> int:
-    return sum(map(math.prod, family.shapes.values()))
-
-
-def _step(family: Family, params: Params, rows: Rows, total: float) -> _Pass:
+def _step(family: ConjugateFamily, params: Params, rows: Rows, total: float) -> _Pass:
     def run(batch: Params) -> tuple[Any, Params]:
         sums = family.expect(batch, rows)
         return sums["log_likelihood"] + family.log_prior(batch), family.maximise(batch, sums)
 
-    n = len(next(iter(params.values())))
-    groups = -(-n * _size(family) // _GROUP_NUMBERS)
+    n = count(params)
+    groups = -(-n * family.size // _GROUP_NUMBERS)
     if n * rows.n * family.row_cost > WORTH_A_THREAD:
         groups += groups % 2
     if min(n, groups) == 1 or not rows.x.is_cpu:
@@ -85,7 +82,7 @@ class _Climb:
     field: int  # how many restarts survived the last cull
     next_cull: int
 
-    def __init__(self, family: Family, rows: Rows, settings: Settings, bar: Any) -> None:
+    def __init__(self, family: ConjugateFamily, rows: Rows, settings: Settings, bar: Any) -> None:
         self.family, self.rows, self.total, self.settings, self.bar = family, rows, rows.total, settings, bar
 
     def _pass(self, params: Params) -> _Pass:
@@ -126,7 +123,7 @@ class _Climb:
 
     def run(self, params: Params) -> Iterator[Fit]:
         """Yield the restarts that reach an end."""
-        self.field = len(next(iter(params.values())))
+        self.field = count(params)
         self.running, self.next_cull = np.arange(self.field), _FIRST_CULL
         self.latest, self.reach = np.zeros(self.field), np.full(self.field, 4.0)
         self.history: list[np.ndarray] = []
@@ -171,41 +168,65 @@ def search_rows(rows: Rows, rng: np.random.Generator) -> Rows:
     return rows.sample(_SEARCH_ROWS, rng) if rows.n > 2 * _SEARCH_ROWS else rows
 
 
-def count_restarts(family: Family, rows: Rows, n_init: int | None) -> int:
+def count_restarts(family: ConjugateFamily, rows: Rows, n_init: int | None) -> int:
     """By default a small problem gets 64 restarts, and a large one as few as 3."""
     if not family.has_local_optima:
         return 1
-    cost = min(rows.n, 2 * _SEARCH_ROWS) * family.row_cost + 100 * _size(family)
+    cost = min(rows.n, 2 * _SEARCH_ROWS) * family.row_cost + 100 * family.size
     return n_init or int(np.clip(_SEARCH_COST / 16 / cost, 3 if cost > _SEARCH_COST else 9, 64))
 
 
-def objective(family: Family, params: Params, rows: Rows) -> float:
+def objective(family: ConjugateFamily, params: Params, rows: Rows) -> float:
     """The log-likelihood plus the log prior, per row."""
     return float(_step(family, select(params, None), rows, rows.total).objective[0])
 
 
-def most_promising(family: Family, starts: Params, rows: Rows) -> int:
+def most_promising(family: ConjugateFamily, starts: Params, rows: Rows) -> int:
     """Which of the starting points is ahead after a short run."""
     for _ in range(_FIRST_CULL if family.has_local_optima else 1):
         reached, starts = _step(family, starts, rows, rows.total)
     return int(reached.argmax())
 
 
-def climb(family: Family, params: Params, rows: Rows, settings: Settings) -> Fit:
+def climb(family: ConjugateFamily, params: Params, rows: Rows, settings: Settings) -> Fit:
     """Run EM from one starting point."""
     with progress_bar("EM", None if settings.tol else settings.max_iter, settings.progress) as bar:
         return _best(_Climb(family, rows, settings, bar).run(select(params, None)))
 
 
-def fit_em(family: Family, rows: Rows, settings: Settings, rng: np.random.Generator) -> Fit:
+def _race(family: ConjugateFamily, rows: Rows, n: int, settings: Settings, rng: np.random.Generator) -> Iterator[Fit]:
+    batches = [range(n)[batch] for batch in split(n, -(-n * family.size // _BATCH_NUMBERS))]
+    with progress_bar("EM", None if settings.tol else settings.max_iter * len(batches), settings.progress) as bar:
+        for numbers in batches:
+            yield from _Climb(family, rows, settings, bar).run(family.starts(rows, numbers, rng))
+
+
+def fit_em(family: ConjugateFamily, rows: Rows, settings: Settings, rng: np.random.Generator) -> Fit:
     """The best posterior mode, or maximum of the likelihood, that the restarts find."""
     n = count_restarts(family, rows, settings.n_init)
     arena = search_rows(rows, rng) if settings.tol and n > 1 else rows
-    batches = [range(n)[batch] for batch in split(n, -(-n * _size(family) // _BATCH_NUMBERS))]
-    with progress_bar("EM", None if settings.tol else settings.max_iter * len(batches), settings.progress) as bar:
-        race = _Climb(family, arena, settings, bar)
-        best = _best(fit for numbers in batches for fit in race.run(family.starts(arena, numbers, rng)))
+    best = _best(_race(family, arena, n, settings, rng))
     if arena is rows:
         return best
     # Without a prior, the sample's fit would rule out for good whatever the sample happens to lack.
     return climb(family, {name: value.nan_to_num(neginf=-20.0) for name, value in best.params.items()}, rows, settings)
+
+
+def rival_modes(
+    family: ConjugateFamily, fitted: Params, rows: Rows, progress: bool, rng: np.random.Generator
+) -> list[Params]:
+    """The distinct modes that could matter to the posterior, best first: the fitted one, and any a search finds."""
+    settings = Settings(None, max_iter=500, tol=1e-6, batch_size=rows.n, progress=progress)
+    fits = [climb(family, fitted, rows, settings)]
+    if family.has_local_optima and rows.n <= 2 * _SEARCH_ROWS:  # with more rows, a near tie is too unlikely
+        fits += _race(family, rows, min(16, count_restarts(family, rows, None)), settings, rng)
+    modes: list[Params] = []
+    seen: list[torch.Tensor] = []
+    top, probes = max(fit.history[-1] for fit in fits), rows.sample(256, rng).x
+    for fit in sorted(fits, key=lambda fit: -fit.history[-1]):
+        if (top - fit.history[-1]) * rows.total < RIVAL_NATS:
+            scores = family.log_prob(fit.params, probes)  # these ignore the order of the states
+            if all((scores - other).abs().mean() > 0.02 for other in seen):
+                modes.append(fit.params)
+                seen.append(scores)
+    return modes

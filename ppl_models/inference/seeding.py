@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from ppl_models.kernels import gaussian
+from ppl_models.kernels.alignment import best_orders
 from ppl_models.kernels.chunks import WORTH_A_THREAD, in_threads
 from ppl_models.kernels.compiled import array
 from ppl_models.kernels.compiled.kmeans import cluster
@@ -47,7 +47,7 @@ def _respect_labels(states: Tensor, rows: Rows, n_states: int) -> Tensor:
     """Renumber the clusters to agree best with the known states, then let the known states prevail."""
     assert rows.labels is not None
     overlap = (one_hot(states, n_states) * rows.weights) @ one_hot(rows.labels, n_states).T
-    renumbered = torch.tensor(np.array([linear_sum_assignment(table, True)[1] for table in overlap])).gather(1, states)
+    renumbered = best_orders(overlap.mT).gather(1, states)
     return torch.where(rows.labels.isnan(), renumbered, rows.labels)
 
 

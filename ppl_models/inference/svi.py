@@ -1,111 +1,33 @@
-"""Stochastic variational inference on a story, with discrete sites enumerated and rows in minibatches."""
+"""Stochastic variational inference on a family's story, with discrete sites enumerated and rows in minibatches."""
 
-import copy
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
-from pyro.infer import TraceEnum_ELBO
+from pyro.infer import TraceEnum_ELBO, config_enumerate
 from pyro.infer.autoguide import AutoGuide, init_to_value
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ppl_models.components.base import Params
-from ppl_models.inference import em
-from ppl_models.inference.family import Family, Fit, Settings, select
-from ppl_models.inference.guides import FreeSpace, PointGuide, Private, new_prefix
-from ppl_models.inference.runtime import isolated, progress_bar
-from ppl_models.kernels.rows import Rows, spread_picks
+from ppl_models.inference import em, mistakes
+from ppl_models.inference.approximate import weighed
+from ppl_models.inference.family import ConjugateFamily, Draws, Fit, Settings, select, stack
+from ppl_models.inference.guides import PointGuide, new_prefix
+from ppl_models.inference.space import collapsed_target
+from ppl_models.inference.trainer import ScaleRows, batch_size, minibatches, train
+from ppl_models.inference.user_code import UserCode
+from ppl_models.kernels.rows import Rows
 
-_FIRST_RATE, _DECAY, _DECAYS = 0.1, 0.3, 5
-_WINDOW = 20  # steps whose objectives are averaged
+_RATE = 0.1
 _GUIDE_DRAWS = 200
 
 
-class ScaleRows(Messenger):
-    """Let each row of a minibatch count as several, at every site inside a plate."""
-
-    def __init__(self, scale: float) -> None:
-        super().__init__()
-        self.scale = scale
-
-    def _pyro_sample(self, msg: dict) -> None:
-        if any(frame.name == "rows" for frame in msg["cond_indep_stack"]):
-            msg["scale"] = msg["scale"] * self.scale
-
-
-def minibatches(rows: Rows, size: int, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Batches of equally weighted rows, without end. Whole weights that add up to at most ``size`` give all rows."""
-    running = rows.weights.cumsum(0)
-    size = min(size, round(rows.total)) if (rows.weights % 1 == 0).all() else size
-    while True:
-        batch = rows.take(spread_picks(running, rng.random(size)))
-        yield batch.x, batch.labels
-
-
-class _Schedule:
-    """Cut the learning rate whenever the objective stops rising. The last cut means convergence."""
-
-    def __init__(self, tol: float, max_iter: int) -> None:
-        self.tol, self.max_iter = tol, max_iter
-        self.cuts, self.misses, self.best = 0, 0, -math.inf
-
-    def update(self, history: list[float]) -> None:
-        if not self.tol:  # a fixed number of steps: spread the cuts over them
-            self.cuts = len(history) * _DECAYS // (self.max_iter + 1)
-        elif len(history) % _WINDOW == 0:
-            level = float(np.mean(history[-_WINDOW:]))
-            self.misses, self.best = (
-                (0 if level > self.best + 10 * self.tol else self.misses + 1),
-                max(level, self.best),
-            )
-            if self.misses == 2:
-                self.cuts, self.misses, self.best = self.cuts + 1, 0, level
-
-
-def train(
-    story: Callable,
-    guide: Callable,
-    rows: Rows,
-    settings: Settings,
-    rng: np.random.Generator,
-    rate: float = _FIRST_RATE,
-) -> tuple[np.ndarray, bool]:
-    """Fit the parameters in the current store with Adam. Return the ELBO per row at each step, and convergence."""
-    elbo = TraceEnum_ELBO(max_plate_nesting=1, strict_enumeration_warning=False)
-    schedule, history, optimiser, total = _Schedule(settings.tol, settings.max_iter), [], None, rows.total
-    with (
-        progress_bar("SVI", None if settings.tol else settings.max_iter, settings.progress) as bar,
-        torch.enable_grad(),
-    ):
-        for x, y in minibatches(rows, settings.batch_size, rng):
-            scaled = ScaleRows(total / len(x))
-            with pyro.poutine.trace(param_only=True) as used:
-                loss = elbo.differentiable_loss(scaled(story), scaled(guide), x, **({} if y is None else {"y": y}))
-            history.append(-float(loss.detach()) / total)
-            if not math.isfinite(history[-1]):
-                raise ValueError(
-                    f"The ELBO is {history[-1]} at step {len(history)}. Check that the guide stays within each site's "
-                    "support; with prior=None, a variance may have fallen to zero."
-                )
-            if optimiser is None:
-                leaves = [site["value"].unconstrained() for site in used.trace.nodes.values()]
-                optimiser = torch.optim.Adam(leaves, betas=(0.9, 0.99), fused=True)
-            optimiser.param_groups[0]["lr"] = rate * _DECAY**schedule.cuts
-            optimiser.zero_grad()
-            (loss / total).backward()
-            optimiser.step()
-            schedule.update(history)
-            bar.update()
-            if schedule.cuts == _DECAYS or len(history) == settings.max_iter:
-                break
-    return np.array(history), schedule.cuts == _DECAYS
-
-
-def _promising_starts(family: Family, rows: Rows, settings: Settings, rng: np.random.Generator) -> list[Params]:
+def _promising_starts(
+    family: ConjugateFamily, rows: Rows, settings: Settings, rng: np.random.Generator
+) -> list[Params]:
     """``n_init`` starting points; by default, the one of EM's usual number that a short run of EM shows to be best."""
     arena = em.search_rows(rows, rng)
     n = em.count_restarts(family, rows, settings.n_init)
@@ -113,38 +35,77 @@ def _promising_starts(family: Family, rows: Rows, settings: Settings, rng: np.ra
     return [select(starts, i) for i in (range(n) if settings.n_init else [em.most_promising(family, starts, arena)])]
 
 
-def _build(guide: Any, story: Callable, sites: Params) -> Callable:
-    if guide is None:
-        return PointGuide(FreeSpace(story, sites), new_prefix())
-    if isinstance(guide, type) and issubclass(guide, AutoGuide):
-        guide = guide(pyro.poutine.block(story, expose=list(sites)), init_loc_fn=init_to_value(values=sites))
-        return Private(guide, new_prefix())
-    return Private(copy.deepcopy(guide), new_prefix())
+def is_autoguide_class(guide: Any) -> bool:
+    return isinstance(guide, type) and issubclass(guide, AutoGuide)
 
 
-def guide_draws(guide: Callable, x: Tensor, names: list[str], n: int) -> Params:
-    """``n`` draws of the named sites, stacked."""
+def adopt_guide(family: ConjugateFamily, guide: Any, start: Params) -> UserCode:
+    """A user's guide, or an instance of their AutoGuide class that starts from ``start``."""
+    if is_autoguide_class(guide):
+        sites = family.sites(start)
+        guide = guide(pyro.poutine.block(family.story, expose=list(sites)), init_loc_fn=init_to_value(values=sites))
+        code = UserCode()
+        code.functions = (guide,)
+        return code
+    return UserCode(guide)
+
+
+def _call(function: Callable, batch: Rows) -> Any:
+    return function(batch.x) if batch.labels is None else function(batch.x, batch.labels)
+
+
+def guide_draws(guide: Callable[[], Any], names: list[str], n: int) -> tuple[Params, Tensor]:
+    """``n`` stacked draws of the named sites, and the guide's log density of each."""
+    draws, densities = [], []
     with torch.no_grad():
-        traces = [pyro.poutine.trace(guide).get_trace(x).nodes for _ in range(n)]
-    if absent := [name for name in names if name not in traces[0]]:
-        raise ValueError(f"The guide has no site {absent[0]!r}. It must sample each of {names}.")
-    return {name: torch.stack([trace[name]["value"] for trace in traces]).double() for name in names}
+        for _ in range(n):
+            sites = mistakes.sample_sites(pyro.poutine.trace(guide).get_trace())
+            counted = [site for name, site in sites.items() if name in names or site["infer"].get("is_auxiliary")]
+            draws.append({name: sites[name]["value"] for name in names})
+            densities.append(sum(float(site["fn"].log_prob(site["value"]).sum()) for site in counted))
+    return stack(draws), torch.tensor(densities, dtype=torch.float64)
+
+
+def _fit_one(
+    family: ConjugateFamily, guide: Any, start: Params, rows: Rows, settings: Settings, rng: np.random.Generator
+) -> tuple[Fit, UserCode | None]:
+    code = UserCode() if guide is None else adopt_guide(family, guide, start)
+    elbo = TraceEnum_ELBO(max_plate_nesting=1, strict_enumeration_warning=False)
+    scaled, sites = ScaleRows("rows", rows.total), family.sites(start)
+    batches = minibatches(rows, batch_size(rows, settings.batch_size), rng)
+    with code.running(rng, rows.x.device):
+        function = PointGuide.at(family.story, sites, new_prefix()) if guide is None else code.functions[0]
+        on_a_batch = partial(_call, function, first := next(batches))
+        if guide is not None:
+            guessed = mistakes.trial(on_a_batch, "guide")
+            mistakes.check_guide(guessed, mistakes.trial(partial(_call, family.story, first), "model"))
+            mistakes.check_registered([guessed])
+        loss = partial(elbo.differentiable_loss, scaled(family.story), scaled(config_enumerate(function)))
+        history, converged = train(partial(_call, loss), batches, rows.total, settings, lambda *_: _RATE)
+        draws, _ = guide_draws(on_a_batch, list(sites), 1 if guide is None else _GUIDE_DRAWS)
+        code.remember()
+        params = family.params_from({name: value.double().mean(0) for name, value in draws.items()})
+    return Fit(params, history, converged), None if guide is None else code
 
 
 def fit_svi(
-    family: Family, guide: Any, rows: Rows, settings: Settings, rng: np.random.Generator
-) -> tuple[Fit, Private | None]:
+    family: ConjugateFamily, guide: Any, rows: Rows, settings: Settings, rng: np.random.Generator
+) -> tuple[Fit, UserCode | None]:
     """Fit by SVI. The result holds the guide's mean, and comes with the trained guide if the user gave one."""
-    results = []
-    for start in _promising_starts(family, rows, settings, rng):
-        with isolated(rng, rows.x.device):
-            sites = family.sites(start)
-            trained, head = _build(guide, family.story, sites), rows.x[: settings.batch_size]
-            guide_draws(trained, head, list(sites), 1)
-            history, converged = train(family.story, trained, rows, settings, rng)
-            draws = guide_draws(trained, head, list(sites), 1 if guide is None else _GUIDE_DRAWS)
-            params = family.params_from({name: value.mean(0) for name, value in draws.items()})
-            if isinstance(trained, Private):
-                trained.remember()
-        results.append((Fit(params, history, converged), trained if isinstance(trained, Private) else None))
+    results = [
+        _fit_one(family, guide, start, rows, settings, rng) for start in _promising_starts(family, rows, settings, rng)
+    ]
     return max(results, key=lambda result: em.objective(family, result[0].params, rows))
+
+
+def draws_from_guide(
+    family: ConjugateFamily, code: UserCode, fitted: Params, rows: Rows, n: int, rng: np.random.Generator
+) -> Draws:
+    """Draws from a user's trained guide, weighed against the posterior given ``rows``."""
+    with code.running(rng, rows.x.device), torch.no_grad():
+        target = collapsed_target(family, fitted)
+        sites, densities = guide_draws(
+            partial(_call, code.functions[0], rows.take(slice(2))), list(target.space.free), n
+        )
+        found = weighed(target, {name: value.double() for name, value in sites.items()}, densities, rows)
+        return found._replace(params=family.params_from(found.params))

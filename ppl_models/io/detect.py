@@ -142,7 +142,7 @@ def empty_column(name: Any) -> ValueError:
     )
 
 
-def _declared(column_types: Any, table: Table, kinds: tuple[str, ...], owner: str) -> Mapping[Any, str]:
+def declared_types(column_types: Any, table: Table, kinds: tuple[str, ...], owner: str) -> Mapping[Any, str]:
     if column_types is None:
         return {}
     if isinstance(column_types, str):
@@ -164,7 +164,7 @@ def detect_schema(
     table: Table, kinds: tuple[str, ...], column_types: Any, weights: np.ndarray | None, owner: str
 ) -> Schema:
     """Type each column as one of ``kinds``, following ``column_types`` where it speaks."""
-    declared = _declared(column_types, table, kinds, owner)
+    declared = declared_types(column_types, table, kinds, owner)
     if kinds == ("real",) and not declared and (numbers := table.numbers(list(range(table.width)))) is not None:
         # Only a column that starts with whole numbers can be an identifier.
         suspects = (numbers[:_ENOUGH_ROWS] == np.rint(numbers[:_ENOUGH_ROWS])).all(0) & table.named

@@ -95,7 +95,10 @@ def _encode_block(table: Table, columns: dict[int, Column]) -> np.ndarray | None
     if numbers is None or not numbers.size:
         return None
     if real:
-        numbers = np.ascontiguousarray(numbers, np.float64)
+        if numbers.dtype != np.float64 or not numbers.flags.c_contiguous:
+            source, numbers, step = numbers, np.empty(numbers.shape), max(256, _BLOCK // len(columns))
+            for start in range(0, table.n, step):  # a frame is stored by column, and transposes faster in blocks
+                numbers[start : start + step] = source[start : start + step]
         return None if max(np.fmax.reduce(numbers, None), -np.fmin.reduce(numbers, None)) > LARGEST else numbers
     step = max(1, _BLOCK // len(columns))
     firsts = np.tile([float(column.first_integer or 0) for column in columns.values()], (min(step, table.n), 1))

@@ -1,5 +1,6 @@
 """One view of the containers that users pass in, and the way back out to each."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -28,6 +29,7 @@ class Table:
 
     container = "numpy"
     named = False
+    row_shape: tuple[int, ...] = ()  # of a row before it was flattened, if it was
 
     def __init__(self, source: Any, flat: bool) -> None:
         self.source, self.flat = source, flat  # flat: the user passed one column, as a vector or series
@@ -54,7 +56,7 @@ class Table:
         return self.source if positions == list(range(self.width)) else self.source[:, positions]
 
     def _out(self, values: Any) -> Any:
-        return values[:, 0] if self.flat else values
+        return values[:, 0] if self.flat else values.reshape(self.n, *(self.row_shape or [self.width]))
 
     def replaced(self, columns: Mapping[int, Column], values: np.ndarray, only_gaps: bool) -> Any:
         """A copy of the input with the encoded ``values`` in these positions' gaps, or in all their cells."""
@@ -302,6 +304,7 @@ def as_table(X: Any) -> Table:
 
 def take_rows(table: Table, keep: np.ndarray) -> Table:
     """The rows of ``table`` where ``keep`` is true."""
-    if isinstance(table, TensorTable):
-        return TensorTable(torch.from_numpy(table._out(table.source[keep])))
-    return type(table)(table.source.filter(keep) if isinstance(table, PolarsTable) else table.source[keep], table.flat)
+    part = copy.copy(table)
+    part.source = table.source.filter(keep) if isinstance(table, PolarsTable) else table.source[keep]
+    part.n = len(part.source)
+    return part

@@ -37,6 +37,8 @@ class _Conditional(NamedTuple):
 
 
 def _condition(x: Tensor, means: Tensor, roots: Tensor) -> _Conditional:
+    if 1 < roots.shape[-3] < means.shape[-2]:  # runs of states share a root
+        roots = roots.repeat_interleave(means.shape[-2] // roots.shape[-3], -3)
     gaps = x.isnan()
     most = int(gaps.sum(-1).max()) if len(x) else 0
     real, holes = (part[:, :most] for part in gaps.to(x.dtype).sort(dim=-1, descending=True, stable=True))
@@ -160,6 +162,14 @@ def invert_lower(factors: Tensor) -> Tensor:
 def covariances_of(roots: Tensor) -> Tensor:
     inverse = invert_lower(roots)
     return inverse.mT @ inverse
+
+
+def exceeds_floor(roots: Tensor, floor: Tensor) -> Tensor:
+    """Whether each covariance exceeds ``diag(floor ** 2)`` in every direction."""
+    scaled = roots * floor[:, None]
+    if (surely := scaled.square().sum((-1, -2)) <= 1).all():  # the trace bounds the largest eigenvalue
+        return surely
+    return torch.linalg.cholesky_ex(torch.eye(len(floor)).to(roots) - scaled @ scaled.mT).info == 0
 
 
 def raise_to_floor(roots: Tensor, floor: Tensor) -> Tensor:

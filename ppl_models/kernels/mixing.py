@@ -58,6 +58,19 @@ def draw_states(probs: Tensor, uniforms: Tensor) -> Tensor:
     return (running[..., :-1, :] <= (uniforms * running[..., -1, :])[..., None, :]).sum(-2)
 
 
+def draw_counts(shares: Tensor, copies: Tensor, rng: np.random.Generator) -> Tensor:
+    """Deal the ``copies`` (N,) of each row among the states, in proportion to ``shares`` (..., K, N)."""
+    if not serves(shares):
+        return draw_counts(shares.cpu(), copies.cpu(), rng).to(shares.device)
+    if copies.max() > 1:
+        probs = (shares / shares.sum(-2, keepdim=True)).mT.numpy()
+        return torch.from_numpy(rng.multinomial(copies.long().numpy(), probs)).double().mT
+    out = np.zeros(shares.shape)
+    flat = out.reshape(-1, *out.shape[-2:])
+    compiled.deal(array(shares, *flat.shape), rng.random((len(flat), len(copies))), flat)
+    return torch.from_numpy(out)
+
+
 def one_hot(states: Tensor, n_states: int) -> Tensor:
     """States (..., N) as weights (..., K, N)."""
     return (states[..., None, :] == torch.arange(n_states, device=states.device)[:, None]).double()

@@ -18,11 +18,13 @@ from ppl_models.components.product import component_for
 from ppl_models.distributions.rows import Choice
 from ppl_models.estimator import checks
 from ppl_models.estimator.labels import encode_labels, name_states
-from ppl_models.inference.family import Family
+from ppl_models.inference.family import ConjugateFamily, select
 from ppl_models.io.columns import Column
-from ppl_models.io.tables import as_table
+from ppl_models.io.tables import Table, as_table
+from ppl_models.kernels.alignment import best_orders, probe_rows, reorder
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.mixing import log_ratio
+from ppl_models.kernels.noise import gamma
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.states import StateFamily, StateModel, categorical_columns, count_rows, name_columns
 
@@ -66,6 +68,22 @@ class Mixed(StateFamily):
     def maximise(self, params: Params, sums: Sums) -> Params:
         return super().maximise(params, sums) | self._weights_from(sums["state_counts"] + self.extra_rows)
 
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        draws = gamma(sums["state_counts"] + self.prior["weight_concentration"], rng)
+        return super().draw(params, sums, rng) | self._weights_from(draws)
+
+    def align(self, draws: Params, pivot: Params, rows: Rows) -> Params:
+        """Renumber each draw's components so that they claim the same rows as the pivot's."""
+        if self.extra_rows.min() < self.extra_rows.max():
+            return draws
+        probes = rows.sample(probe_rows(self.n_states), np.random.default_rng(0))
+        target = self.assign(pivot, probes).shares / probes.weights
+        batches = self._batches(draws, probes.n)
+        overlaps = torch.cat([self.assign(select(draws, batch), probes).shares @ target.T for batch in batches])
+        named = [] if rows.labels is None else rows.labels[~rows.labels.isnan()].unique().long().tolist()
+        order = best_orders(overlaps, fixed=named)
+        return {name: reorder(value, order, 1) if value.shape[1] > 1 else value for name, value in draws.items()}
+
     def log_prior(self, params: Params) -> Tensor | float:
         if self.component.flat:
             return 0.0
@@ -90,6 +108,7 @@ class Mixed(StateFamily):
 class MixtureModel(TransformerMixin, StateModel):
     """The verbs that concern the hidden component."""
 
+    _uses_y = True
     n_components: int = 1
 
     def _component(self, columns: tuple[Column, ...], device: torch.device) -> Component:
@@ -104,19 +123,19 @@ class MixtureModel(TransformerMixin, StateModel):
     def _structure(self, component: Component, prior: Params) -> StateFamily:
         return Mixed(component, prior, flat=self.prior is None)
 
-    def _labels(self, y: Any, n: int, keep: np.ndarray | slice) -> tuple[Tensor | None, dict[str, Any]]:
+    def _labels(self, y: Table | None) -> tuple[Tensor | None, dict[str, Any]]:
         if y is None:
             return None, {}
         if checks.whole_number(self.n_components, "n_components") == 1:
-            warnings.warn("y is ignored, since n_components=1 leaves nothing to label.", stacklevel=3)
+            warnings.warn("y is ignored, since n_components=1 leaves nothing to label.", stacklevel=4)
             return None, {}
-        names = name_states(y, n, keep, self.n_components)
-        return encode_labels(y, n, keep, names), {"classes": names}
+        names = name_states(y, self.n_components)
+        return encode_labels(y, names), {"classes": names}
 
-    def _known(self, y: Any, n: int, keep: np.ndarray | slice) -> Tensor | None:
-        return None if y is None else encode_labels(y, n, keep, self._state_labels())
+    def _known(self, y: Table | None) -> Tensor | None:
+        return None if y is None else encode_labels(y, self._state_labels())
 
-    def _review(self, family: Family, params: Params, rows: Rows) -> dict[str, Any]:
+    def _review(self, family: ConjugateFamily, params: Params, rows: Rows) -> dict[str, Any]:
         assert isinstance(family, Mixed)
         sizes = params["log_weights"].exp() * (rows.total + family.extra_rows.sum()) - family.extra_rows
         idle = sizes < 0.5
@@ -124,7 +143,7 @@ class MixtureModel(TransformerMixin, StateModel):
             winners = family.assign(params, rows).shares.max(0).indices
             idle |= torch.bincount(winners, minlength=family.n_states) == 0
         if unused := idle.nonzero()[:, 0].tolist():
-            warnings.warn(f"Components {unused} explain no row. Use a smaller n_components.", stacklevel=3)
+            warnings.warn(f"Components {unused} explain no row. Use a smaller n_components.", stacklevel=4)
         return {"unused_components": unused}
 
     def _state_labels(self) -> list:
@@ -247,7 +266,7 @@ class GaussianMixture(MixtureModel):
         numbers = [Column(name, "real") for name in name_columns(columns, centres.shape[1])]
         given = {"weights": weights, "means": means, "covariances": covariances}
         options.setdefault("n_components", len(centres))
-        return cls(**options)._given(numbers, columns is not None, given)
+        return cls(**options)._from(numbers, columns is not None, given)
 
 
 class LatentClass(MixtureModel):
@@ -286,7 +305,7 @@ class LatentClass(MixtureModel):
         items = categorical_columns(columns, [np.shape(table)[-1] for table in probs], categories)
         given = {"weights": weights, "probs": probs}
         options.setdefault("n_components", len(weights))
-        return cls(**options)._given(items, columns is not None, given)
+        return cls(**options)._from(items, columns is not None, given)
 
 
 @dataclass(eq=False, repr=False)
@@ -341,4 +360,4 @@ class Mixture(MixtureModel):
         ]
         given = {"weights": weights, "means": means, "covariances": covariances, "probs": probs, "rates": rates}
         options.setdefault("n_components", len(weights))
-        return cls(**options)._given(mixed, columns is not None, given)
+        return cls(**options)._from(mixed, columns is not None, given)

@@ -60,7 +60,7 @@ class Bernoulli(SingleModel):
         """A model with these probabilities of a 1. Naming the ``columns`` makes it sample frames."""
         heads = as_parameter(probs, "probs").reshape(1, -1)
         coins = [Column(name, "binary", "int64", (0, 1)) for name in name_columns(columns, heads.shape[1])]
-        return cls(**options)._given(coins, columns is not None, {"probs": heads})
+        return cls(**options)._from(coins, columns is not None, {"probs": heads})
 
 
 class Categorical(SingleModel):
@@ -92,7 +92,7 @@ class Categorical(SingleModel):
         """A model with one vector of probabilities for each column. A lone vector makes one column."""
         tables = [as_parameter(table, "probs")[None] for table in ([probs] if np.ndim(probs[0]) == 0 else probs)]
         dice = categorical_columns(columns, [table.shape[-1] for table in tables], categories)
-        return cls(**options)._given(dice, columns is not None, {"probs": tables})
+        return cls(**options)._from(dice, columns is not None, {"probs": tables})
 
 
 class JointTable(SingleModel):
@@ -134,7 +134,7 @@ class JointTable(SingleModel):
         """A model with this table, which has one axis for each column."""
         table = as_parameter(probs, "probs")
         axes = categorical_columns(columns, table.shape, categories)
-        return cls(**options)._given(axes, columns is not None, {"probs": table[None]})
+        return cls(**options)._from(axes, columns is not None, {"probs": table[None]})
 
 
 @dataclass(eq=False, repr=False)
@@ -177,6 +177,6 @@ class Gaussian(SingleModel):
         options.setdefault("covariance_type", ("spherical", "diag", "full")[spread.dim()])
         model = cls(**options)
         given = {"means": means, "covariances": spread if model.covariance_type == "tied" else spread[None]}
-        return model._given(
+        return model._from(
             [Column(name, "real") for name in name_columns(columns, means.shape[1])], columns is not None, given
         )

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ppl_models.components.base import Component, Params, Quantity, require
 from ppl_models.estimator import checks
-from ppl_models.estimator.saving import Estimator
-from ppl_models.inference.family import Family, Fit, check_possible
+from ppl_models.estimator.conjugate import ConjugateEstimator
+from ppl_models.estimator.fitting import Learned
+from ppl_models.inference.family import ConjugateFamily, Fit, check_possible, count
 from ppl_models.inference.runtime import isolated, make_rng
 from ppl_models.inference.seeding import seed_weights
 from ppl_models.io.columns import Column
@@ -33,7 +34,7 @@ def count_rows(x: Tensor | None, n: int | None) -> int:
     return len(x) if x is not None else int(n or 0)
 
 
-class StateFamily(Family):
+class StateFamily(ConjugateFamily):
     """The exact routes. A single distribution takes them as they are, with its one state; a mixture adds weights."""
 
     def __init__(self, component: Component, prior: Params, flat: bool) -> None:
@@ -41,7 +42,8 @@ class StateFamily(Family):
         self.component, self.prior, self.n_states = component.with_prior(prior, flat), prior, component.n_states
         self.shapes, self.n_parameters = component.shapes, component.n_parameters
         self.row_cost = self.n_states * (component.state_cost + 30)  # 30 for the exponential and the bookkeeping
-        self.row_width = self.n_states + len(component.columns)
+        self.n_columns = len(component.columns)
+        self.row_width = self.n_states + self.n_columns
 
     def log_weights(self, params: Params) -> Tensor:
         """log p(state), shape (..., K)."""
@@ -56,7 +58,7 @@ class StateFamily(Family):
 
     def _seeds(self, rows: Rows, numbers: range, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """A sample of the rows, and a rough assignment of them to states for each restart."""
-        sample = rows.sample(max(_SEED_ROWS, 64 * self.n_states), rng)
+        sample = rows.sample(max(_SEED_ROWS, self.n_states * min(64 + 4 * self.n_columns, 512)), rng)
         if rows.labels is not None and sample is not rows:  # a few labels must not be lost in the sampling
             known = rows.take(~rows.labels.isnan()).sample(_SEED_ROWS, rng)
             sample = Rows(*(torch.cat([a, b]) for a, b in zip(sample, known) if a is not None and b is not None))
@@ -71,19 +73,34 @@ class StateFamily(Family):
         log_densities = self.component.log_density(params, rows.x)
         if rows.labels is not None:
             states = torch.arange(self.n_states, device=rows.x.device)[:, None]
-            log_densities.masked_fill_((rows.labels - states).abs() > 0, -torch.inf)
+            log_densities = log_densities.masked_fill((rows.labels - states).abs() > 0, -torch.inf)
         return mixing.bayes_rule(log_densities, self.log_weights(params), rows.weights)
 
-    def expect(self, params: Params, rows: Rows) -> Sums:
+    def expect(self, params: Params, rows: Rows, rng: np.random.Generator | None = None) -> Sums:
         def on_chunk(part: slice) -> Sums:
             chunk = rows if len(parts) == 1 else rows.take(part)
-            assigned = self.assign(params, chunk)
-            sums = self.component.statistics(params, chunk.x, assigned.shares)
-            return sums | {"log_likelihood": assigned.log_likelihood, "state_counts": assigned.counts}
+            _, shares, counts, log_likelihood = self.assign(params, chunk)
+            if rng is None:
+                sums = self.component.statistics(params, chunk.x, shares)
+            else:
+                shares = mixing.draw_counts(shares, chunk.weights, streams[part.start])
+                sums, counts = (
+                    self.component.drawn_statistics(params, chunk.x, shares, streams[part.start]),
+                    shares.sum(-1),
+                )
+            return sums | {"log_likelihood": log_likelihood, "state_counts": counts}
 
-        batch = len(next(iter(params.values())))
+        batch = count(params)
         parts = chunks(rows.n, self.row_width + (batch - 1) * self.n_states, self.row_cost if batch == 1 else 0)
+        if rng is not None:
+            streams = dict(zip((part.start for part in parts), rng.spawn(len(parts)) if parts[1:] else [rng]))
         return sum_chunks(on_chunk, parts)
+
+    def log_likelihood(self, params: Params, rows: Rows) -> Tensor:
+        return self.assign(params, rows).log_likelihood
+
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        return self.component.draw(params, sums, rng)
 
     def maximise(self, params: Params, sums: Sums) -> Params:
         return self.component.mode(params, sums)
@@ -123,7 +140,7 @@ class StateFamily(Family):
         return self.component.from_quantities(given)
 
 
-class StateModel(Estimator):
+class StateModel(ConjugateEstimator):
     """An estimator over a ``StateFamily``. A model supplies ``_component``, and the family's class."""
 
     family_: StateFamily
@@ -141,7 +158,7 @@ class StateModel(Estimator):
         component = self._component(columns, device)
         return self._structure(component, prior(lambda rows: self._weak_prior(component, rows)))
 
-    def _given(self, columns: Sequence[Column], named: bool, given: Mapping[str, Any]) -> Self:
+    def _from(self, columns: Sequence[Column], named: bool, given: Mapping[str, Any]) -> Self:
         """Adopt known parameters. The weak prior is scaled to rows simulated from them."""
         self._settings()
         names = tuple(column.name for column in columns)
@@ -158,7 +175,7 @@ class StateModel(Estimator):
         weak = self._weak_prior(component, Rows(x, x.new_ones(len(x))))
         family = self._structure(component, checks.override_prior(weak, self.prior))
         params = {name: value.to(device) for name, value in family.from_quantities(given).items()}
-        self._adopt(schema, family, Fit(params, np.empty(0), True), make_rng(self.random_state), {})
+        self._adopt(schema, Learned(family, Fit(params, np.empty(0), True), {}), make_rng(self.random_state))
         return self
 
     def _tables(self) -> list[np.ndarray]:

@@ -1,12 +1,13 @@
 """The main job, on the Palmer penguins."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from ppl_models.inference.diagnosis import diagnose
+from ppl_models.inference.export import import_arviz
 from ppl_models.io.datasets import load_penguins
 from ppl_models.io.modelfile import write_atomically
 from ppl_models.models.mixture import Mixture
@@ -18,10 +19,6 @@ _SIZES = range(1, 9)
 
 def run_demo(folder: Path, seed: int, say: Callable[[str], None]) -> None:
     """Fit, choose, impute, sample and diagnose, then write ``penguins.ppl`` and ``penguins.html`` into ``folder``."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # ArviZ 0.23 announces version 1 on import
-        import arviz
-
     folder.mkdir(parents=True, exist_ok=True)
     penguins = load_penguins()
     say(f"{len(penguins)} penguins, {penguins.shape[1]} columns, {penguins.isna().sum().sum()} gaps.")
@@ -36,11 +33,13 @@ def run_demo(folder: Path, seed: int, say: Callable[[str], None]) -> None:
     filled = model.impute(penguins)[penguins.isna().any(axis=1)]
     new = model.sample(6)
     posterior = model.posterior(penguins)
-    summary = arviz.summary(posterior, var_names=["weights", "means"], kind="stats", round_to=2)
+    summary = (
+        import_arviz().summary(posterior, var_names=["weights", "means"], round_to=2).filter(regex="^(?!mcse|ess_tail)")
+    )
     tables = [
         Section("Gaps filled", "The rows that had gaps. Each gap has its conditional mean or mode.", filled),
         Section("New penguins", "Drawn from the model's Pyro story.", new),
-        Section("Posterior", "ArviZ's summary of a variational approximation.", summary),
+        Section("Posterior", f"ArviZ's summary of four chains. {diagnose(posterior)}", summary),
     ]
     for table in tables:
         say(f"\n{table.heading}. {table.text}\n{pd.DataFrame(table.content).round(2).to_string()}")

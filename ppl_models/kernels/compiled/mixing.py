@@ -56,3 +56,15 @@ def bayes_rule(
         for k in range(states):
             counts[b, k] = total(get(sums, k))
         totals[b] = total(log_likelihood)
+
+
+@kernel
+def deal(probs: np.ndarray, uniforms: np.ndarray, out: np.ndarray) -> None:
+    batch, states, n = probs.shape
+    for b in range(batch):
+        for row in range(n):
+            point, state = uniforms[b, row], 0
+            for k in range(states - 1):
+                point -= probs[b, k, row]
+                state += point >= 0
+            out[b, state, row] = 1

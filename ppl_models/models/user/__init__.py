@@ -1,0 +1,5 @@
+"""Your own Pyro model, with the verbs."""
+
+from ppl_models.models.user.estimator import PyroModel
+
+__all__ = ["PyroModel"]
