@@ -103,10 +103,11 @@ class DiagonalGaussian(GaussianColumns):
         means, weight, scatter, count = self._update(params, sums)
         shape, least = (count + self.extra_rows + 1) / 2, self.support.floor.square()
         variances, held = self.above_floor(
-            lambda scatter, n: scatter / 2 / gamma(shape.expand(n, *shape.shape), rng),
+            lambda scatter, batch: scatter / 2 / gamma(shape.expand(batch + shape.shape), rng),
             scatter,
             lambda: scatter.maximum(2 * shape * least),
-            lambda variances, extra: (0.5 * extra / variances).masked_fill(variances < least, -torch.inf),
+            lambda variances: variances >= least,
+            lambda variances, extra: 0.5 * extra / variances,
             params["log_variances"].exp(),
             rng,
         )

@@ -1,5 +1,6 @@
 """Numeric columns: what the four covariance types share, and the two that keep correlations."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -94,9 +95,10 @@ class GaussianColumns(Component):
 
     def above_floor(
         self,
-        draw: Callable[[Tensor, int], Tensor],
+        draw: Callable[[Tensor, tuple], Tensor],
         scatter: Tensor,
         widen: Callable[[], Tensor],
+        allowed: Callable[[Tensor], Tensor],
         log_weight: Callable[[Tensor, Tensor], Tensor],
         old: Tensor,
         rng: np.random.Generator,
@@ -107,17 +109,16 @@ class GaussianColumns(Component):
         wider scatter, whose mode is on the floor.
 
         Args:
-            draw: that many draws for a scatter.
-            log_weight: of values, given the extra scatter; minus infinity below the floor.
+            draw: draws for a scatter, with these leading axes.
+            allowed: which values lie above the floor.
+            log_weight: of values, given the extra scatter.
         """
-        new = draw(scatter, 1)[0]
-        if not self.has_floor:
+        new = draw(scatter, ())
+        if not self.has_floor or (inside := allowed(new)).all():
             return new, {}
-        if (inside := log_weight(new, torch.zeros_like(scatter)) > -torch.inf).all():
-            return new, {"held": ~inside}
         wider = widen()
-        candidates = torch.cat([old[None], draw(wider, _TRIES)])
-        weights = log_weight(candidates, wider - scatter)
+        candidates = torch.cat([old[None], draw(wider, (_TRIES,))])
+        weights = log_weight(candidates, wider - scatter).masked_fill(~allowed(candidates), -torch.inf)
         picks = (weights + torch.from_numpy(rng.gumbel(size=tuple(weights.shape))).to(weights)).argmax(0, keepdim=True)
         return new.where(inside, candidates.take_along_dim(picks, 0)[0]), {"held": ~inside & (picks[0] == 0)}
 
@@ -218,8 +219,9 @@ class FullGaussian(GaussianColumns):
         return gaussian.moments(x, weights, params["means"], params["roots"])._asdict()
 
     def drawn_statistics(self, params: Params, x: Tensor, counts: Tensor, rng: np.random.Generator) -> Sums:
-        if not (gappy := x.isnan().any(1)).any():
+        if not math.isnan(x.sum()):
             return self.statistics(params, x, counts)
+        gappy = x.isnan().any(1)
         # All chains' states are treated as the states of one component, so that their gaps are drawn in one call.
         copies, shape = counts[..., gappy].flatten(0, 1).long(), counts.shape[:2]
         own = {name: params[name].flatten(0, 1) for name in self.shapes}
@@ -254,19 +256,20 @@ class FullGaussian(GaussianColumns):
         means, weight, scatter, count = self._update(params, sums)
         freedom = count + self.prior["degrees_of_freedom"]
 
-        def wishart(scatter: Tensor, n: int) -> Tensor:
-            return gaussian.precision_roots(scatter) @ bartlett(
-                freedom.expand(n, *freedom.shape)[..., 0, 0], len(self.columns), rng
-            )
+        def wishart(scatter: Tensor, batch: tuple) -> Tensor:
+            white = bartlett(freedom.view(freedom.shape[:-2]).expand(batch + freedom.shape[:-2]), len(self.names), rng)
+            return gaussian.precision_roots(scatter) @ white
 
         def widen() -> Tensor:
             return freedom * gaussian.covariances_of(self._floored(gaussian.precision_roots(scatter / freedom)))
 
-        def log_weight(roots: Tensor, extra: Tensor) -> Tensor:
-            tilt = 0.5 * (extra @ roots * roots).sum((-1, -2))
-            return tilt.masked_fill(~gaussian.exceeds_floor(roots, self.floor), -torch.inf)[..., None, None]
+        def allowed(roots: Tensor) -> Tensor:
+            return gaussian.exceeds_floor(roots, self.floor)[..., None, None]
 
-        roots, held = self.above_floor(wishart, scatter, widen, log_weight, params["roots"], rng)
+        def log_weight(roots: Tensor, extra: Tensor) -> Tensor:
+            return 0.5 * (extra @ roots * roots).sum((-1, -2), keepdim=True)
+
+        roots, held = self.above_floor(wishart, scatter, widen, allowed, log_weight, params["roots"], rng)
         white = normal(means.shape, means, rng) / weight.sqrt()
         offsets = torch.linalg.solve_triangular(roots.mT, white[..., None], upper=True)[..., 0]
         return {"means": means + offsets, "roots": roots} | held

@@ -10,7 +10,7 @@ from ppl_models.inference.family import ConjugateFamily, Draws, count, select, s
 from ppl_models.inference.runtime import progress_bar
 from ppl_models.kernels.rows import Rows
 
-_WARMUP = 200
+_WARMUP = 100  # sweeps; a chain that needs thinning gets more
 _MOST_THINNING = 20
 _MOST_HELD = 0.85  # share of sweeps
 _DISPERSION = 2  # the starts' spread, in posterior standard deviations
@@ -50,11 +50,11 @@ def gibbs(
     params = family.draw(modes, family.expect(modes, rows._replace(weights=rows.weights / _DISPERSION**2)), rng)
     params.pop("held", None)
     recent, held = [], torch.zeros((), device=rows.x.device)
-    with progress_bar("Gibbs", _WARMUP + draws, progress) as bar:
+    with progress_bar("Gibbs", _WARMUP + draws, progress) as bar, torch.inference_mode():
         for sweep in range(_WARMUP):
             params, _, stuck = _sweep(family, params, rows, rng)
             held = held + stuck
-            recent += [params] * (sweep >= _WARMUP // 2)
+            recent += [params] * (sweep >= _WARMUP // 4)
             bar.update()
         if held.mean(0).max() > _MOST_HELD * _WARMUP:
             raise GibbsUnsuited(
@@ -62,7 +62,7 @@ def gibbs(
                 "Gibbs sampling cannot move it. Use method='nuts', or type the tied column as categorical."
             )
         thin, kept, likelihoods = _thinning(family, recent, rows), [], []
-        for _ in range(_WARMUP // 4 * (thin - 1)):
+        for _ in range(_WARMUP * (thin - 1)):
             params = _sweep(family, params, rows, rng)[0]
         for _ in range(draws):
             for _ in range(thin):

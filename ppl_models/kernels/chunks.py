@@ -60,6 +60,8 @@ def add(a: Sums, b: Sums) -> Sums:
 
 def sum_chunks(function: Callable[[slice], Sums], parts: Sequence[slice]) -> Sums:
     """Add up ``function`` over the chunks."""
+    if len(parts) == 1:
+        return function(parts[0])
     tasks = [parts[task] for task in split(len(parts), _MOST_TASKS)]
     return reduce(add, in_threads(lambda task: reduce(add, map(function, task)), tasks))
 

@@ -167,7 +167,7 @@ def covariances_of(roots: Tensor) -> Tensor:
 def exceeds_floor(roots: Tensor, floor: Tensor) -> Tensor:
     """Whether each covariance exceeds ``diag(floor ** 2)`` in every direction."""
     scaled = roots * floor[:, None]
-    if (surely := scaled.square().sum((-1, -2)) <= 1).all():  # the trace bounds the largest eigenvalue
+    if (surely := torch.linalg.vector_norm(scaled, dim=(-1, -2)) <= 1).all():  # the trace bounds the largest eigenvalue
         return surely
     return torch.linalg.cholesky_ex(torch.eye(len(floor)).to(roots) - scaled @ scaled.mT).info == 0
 

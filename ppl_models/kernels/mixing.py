@@ -59,15 +59,16 @@ def draw_states(probs: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def draw_counts(shares: Tensor, copies: Tensor, rng: np.random.Generator) -> Tensor:
-    """Deal the ``copies`` (N,) of each row among the states, in proportion to ``shares`` (..., K, N)."""
+    """Deal the ``copies`` (N,) of each row in proportion to ``shares`` (..., K, N), which sum to them."""
     if not serves(shares):
         return draw_counts(shares.cpu(), copies.cpu(), rng).to(shares.device)
-    if copies.max() > 1:
+    whole = copies.numpy().astype(np.int64)
+    if (total := whole.sum()) > 4 * len(whole):  # too many to deal one at a time
         probs = (shares / shares.sum(-2, keepdim=True)).mT.numpy()
-        return torch.from_numpy(rng.multinomial(copies.long().numpy(), probs)).double().mT
+        return torch.from_numpy(rng.multinomial(whole, probs)).double().mT
     out = np.zeros(shares.shape)
     flat = out.reshape(-1, *out.shape[-2:])
-    compiled.deal(array(shares, *flat.shape), rng.random((len(flat), len(copies))), flat)
+    compiled.deal(array(shares, *flat.shape), whole, rng.random((len(flat), total)), flat)
     return torch.from_numpy(out)
 
 

@@ -20,11 +20,13 @@ def uniform(shape: tuple[int, ...], like: Tensor, rng: np.random.Generator) -> T
 
 def gamma(concentration: Tensor, rng: np.random.Generator) -> Tensor:
     """Gamma draws of rate one, kept above zero."""
-    draws = np.asarray(rng.standard_gamma(concentration.detach().cpu().numpy()))
-    return torch.from_numpy(draws).to(concentration.device).clamp(min=1e-300)
+    draws = np.asarray(rng.standard_gamma(concentration.numpy(force=True)) + 1e-300)
+    return torch.from_numpy(draws).to(concentration.device)
 
 
 def bartlett(degrees_of_freedom: Tensor, d: int, rng: np.random.Generator) -> Tensor:
     """Cholesky factors of draws from the Wishart distribution whose scale is the identity, shape (..., d, d)."""
-    chi_squares = 2 * gamma((degrees_of_freedom[..., None] - torch.arange(d).to(degrees_of_freedom)) / 2, rng)
-    return normal((*chi_squares.shape, d), chi_squares, rng).tril(-1) + torch.diag_embed(chi_squares.sqrt())
+    freedom, order = degrees_of_freedom.numpy(force=True), np.arange(d)
+    factors = rng.standard_normal((*freedom.shape, d, d)) * (order[:, None] > order)
+    factors.reshape(*freedom.shape, d * d)[..., :: d + 1] = np.sqrt(rng.chisquare(freedom[..., None] - order) + 1e-300)
+    return torch.from_numpy(factors).to(degrees_of_freedom.device)

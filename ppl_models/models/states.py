@@ -84,10 +84,8 @@ class StateFamily(ConjugateFamily):
                 sums = self.component.statistics(params, chunk.x, shares)
             else:
                 shares = mixing.draw_counts(shares, chunk.weights, streams[part.start])
-                sums, counts = (
-                    self.component.drawn_statistics(params, chunk.x, shares, streams[part.start]),
-                    shares.sum(-1),
-                )
+                sums = self.component.drawn_statistics(params, chunk.x, shares, streams[part.start])
+                counts = shares.sum(-1)
             return sums | {"log_likelihood": log_likelihood, "state_counts": counts}
 
         batch = count(params)

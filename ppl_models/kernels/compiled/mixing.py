@@ -59,12 +59,15 @@ def bayes_rule(
 
 
 @kernel
-def deal(probs: np.ndarray, uniforms: np.ndarray, out: np.ndarray) -> None:
-    batch, states, n = probs.shape
+def deal(shares: np.ndarray, copies: np.ndarray, uniforms: np.ndarray, out: np.ndarray) -> None:
+    batch, states, n = shares.shape
     for b in range(batch):
+        used = 0
         for row in range(n):
-            point, state = uniforms[b, row], 0
-            for k in range(states - 1):
-                point -= probs[b, k, row]
-                state += point >= 0
-            out[b, state, row] = 1
+            for _ in range(copies[row]):
+                point, state = uniforms[b, np.uint64(used)] * copies[row], 0
+                for k in range(states - 1):
+                    point -= shares[b, k, row]
+                    state += point >= 0
+                out[b, np.uint64(state), row] += 1
+                used += 1
