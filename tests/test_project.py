@@ -1,6 +1,7 @@
 """The command, the data sets, the notebooks, the manual and the layering."""
 
 import ast
+import itertools
 import re
 import subprocess
 import sys
@@ -87,15 +88,14 @@ def test_a_page_runs_and_its_links_resolve(path, tmp_path, monkeypatch):
 
 def test_the_table_of_verbs_is_true():
     lines = (ROOT / "docs/models.md").read_text().split("## Verbs")[1].split("\n## ")[0].splitlines()
-    (_, *models), _, *rows = (
+    (_, *groups), _, *rows = (
         [cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines if line[:1] == "|"
     )
-    assert set(models) == {name for name in ppl.__all__ if name[0].isupper()}
+    columns = {model: j for j, group in enumerate(groups) for model in group.split("`, `")}
+    assert set(columns) == {name for name in ppl.__all__ if hasattr(getattr(ppl, name), "fit")}
     for verbs, *marks in rows:
-        for verb in verbs.split("`, `"):
-            assert [hasattr(getattr(ppl, model), verb) for model in models] == [mark != "absent" for mark in marks], (
-                verb
-            )
+        for verb, (model, j) in itertools.product(verbs.split("`, `"), columns.items()):
+            assert hasattr(getattr(ppl, model), verb) == (marks[j] != "absent"), (model, verb)
 
 
 def test_imports_point_down():
