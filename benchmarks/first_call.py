@@ -13,6 +13,7 @@ from timing import header, prepare, row
 CALLS = {
     "`GaussianMixture.fit`": "ppl.GaussianMixture(2).fit(ppl.datasets.load_faithful())",
     "`Mixture.fit`, with gaps": "ppl.Mixture(3).fit(ppl.datasets.load_penguins())",
+    "`FactorAnalysis.fit`": "ppl.FactorAnalysis(3).fit(ppl.datasets.load_abilities())",
 }
 PROGRAM = """
 import time

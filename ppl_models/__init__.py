@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ppl_models.inference.diagnosis import PosteriorWarning, diagnose
     from ppl_models.io import datasets
+    from ppl_models.models.factor_mixture import FactorMixture
+    from ppl_models.models.linear.factors import PPCA, FactorAnalysis
+    from ppl_models.models.linear.pca import PCA
     from ppl_models.models.mixture import GaussianMixture, LatentClass, Mixture
     from ppl_models.models.single import Bernoulli, Categorical, Gaussian, JointTable
     from ppl_models.models.user import PyroModel
@@ -13,8 +16,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0.dev0"
 __all__ = [
+    "PCA",
+    "PPCA",
     "Bernoulli",
     "Categorical",
+    "FactorAnalysis",
+    "FactorMixture",
     "Gaussian",
     "GaussianMixture",
     "JointTable",
@@ -30,6 +37,9 @@ __all__ = [
 # Names resolve on first use, so that the command line answers without waiting for torch.
 _HOMES = {
     "inference.diagnosis": ["PosteriorWarning", "diagnose"],
+    "models.factor_mixture": ["FactorMixture"],
+    "models.linear.factors": ["PPCA", "FactorAnalysis"],
+    "models.linear.pca": ["PCA"],
     "models.user": ["PyroModel"],
     "models.mixture": ["GaussianMixture", "LatentClass", "Mixture"],
     "models.single": ["Bernoulli", "Categorical", "Gaussian", "JointTable"],

@@ -9,6 +9,7 @@ import torch
 matplotlib.use("agg")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the notebooks
 
 
 @pytest.fixture(autouse=True)

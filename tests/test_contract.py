@@ -42,11 +42,9 @@ def test_a_gap_is_summed_out(name):
 def test_fast_score_equals_pyros_enumeration_of_the_story(name):
     model, X = fitted(name), CASES[name].data()[:25]
     x = model.to_tensor(X)
-    sites = model.guide_(x)
-    conditioned = pyro.condition(model.model_, sites)
 
-    def log_joint(rows):
-        return -ELBO.loss(conditioned, lambda rows: None, rows)
+    def log_joint(rows):  # where the story has a continuous code, this is exact only if the guide for it is
+        return -ELBO.loss(model.model_, model.guide_, rows)
 
     log_prior = log_joint(torch.full_like(x[:1], torch.nan))
     np.testing.assert_allclose([log_joint(row[None]) - log_prior for row in x], model.score_samples(X), atol=1e-8)
@@ -63,8 +61,17 @@ def test_em_climbs_the_storys_log_joint(name):
 def test_em_ends_where_the_story_has_no_slope(name):
     X = CASES[name].data()
     model = new(name, tol=1e-13).fit(X)
-    ELBO.differentiable_loss(model.model_, model.guide_, model.to_tensor(X)).backward()
-    slopes = [value.grad.abs().max() for _, value in pyro.get_param_store().named_parameters()]
+    x = model.to_tensor(X)
+    code = pyro.poutine.trace(model.guide_).get_trace(x).nodes.get("z")
+    if code is None:
+        ELBO.differentiable_loss(model.model_, model.guide_, x).backward()
+    else:  # the log joint is quadratic in the code, so two points give its mean
+        for side in (-1, 1):
+            story = pyro.condition(model.model_, {"z": (code["fn"].mean + side * code["fn"].stddev).detach()})
+            ELBO.differentiable_loss(story, pyro.poutine.block(model.guide_, hide=["z"]), x).backward()
+    slopes = [
+        value.grad.abs().max() for _, value in pyro.get_param_store().named_parameters() if value.grad is not None
+    ]
     assert max(slopes) < 1e-3
 
 
@@ -165,6 +172,7 @@ def test_stock_autoguides_and_mcmc_run_on_the_story(name):
     model = fitted(name)
     x = model.to_tensor(CASES[name].data()[:30])
     sites = list(model.guide_(x))
+    sites += ["z"] * ("z" in pyro.poutine.trace(model.guide_).get_trace(x))
     svi = SVI(model.model_, AutoNormal(pyro.poutine.block(model.model_, expose=sites)), pyro.optim.Adam({}), ELBO)
     assert np.isfinite(svi.step(x))
     mcmc = MCMC(NUTS(model.model_, max_tree_depth=2), 3, warmup_steps=3, disable_progbar=True)

@@ -151,7 +151,7 @@ def test_the_diagnosis_of_known_draws():
         return str(ppl.diagnose(to_arviz(groups, {})))
 
     assert "No problem" in says(white)
-    assert "different modes" in says(white + [[0], [0], [0], [5]])
+    assert "different modes" in says(white + np.array([[0], [0], [0], [5]]))
     assert "chains disagree" in says(white + np.linspace(0, 2, 500))
     assert "One chain" in says(white[:1], white[:1] > 9)
     assert "non-centred" in says(white, white > 3)

@@ -61,6 +61,7 @@ def test_users_text_stays_text():
         ("faithful", (272, 2), 0),
         ("iris", (150, 5), 0),
         ("election", (944, 8), 0),
+        ("abilities", (301, 9), 0),
         ("digits", (1797, 65), 0),
     ],
 )

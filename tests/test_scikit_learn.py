@@ -56,7 +56,7 @@ class UnlabelledMixture(Unlabelled, ppl.Mixture):
     pass
 
 
-@pytest.mark.filterwarnings("ignore:y is ignored", "ignore:Components")
+@pytest.mark.filterwarnings("ignore:y is ignored", "ignore:Components", "ignore:Heywood")
 @pytest.mark.parametrize(
     "model",
     [
@@ -67,6 +67,10 @@ class UnlabelledMixture(Unlabelled, ppl.Mixture):
         ppl.GaussianMixture(),
         ppl.LatentClass(),
         ppl.Mixture(),
+        ppl.PCA(1),
+        ppl.PPCA(),
+        ppl.FactorAnalysis(),
+        ppl.FactorMixture(),
         UnlabelledGaussianMixture(2),
         UnlabelledLatentClass(2),
         UnlabelledMixture(2),

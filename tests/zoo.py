@@ -31,7 +31,9 @@ def table(n=400, gaps=0.1, seed=0):
         },
         index=pd.Index(rng.permutation(n) + 1000, name="case"),
     )
-    return frame.mask(rng.random(frame.shape) < gaps)
+    frame = frame.mask(rng.random(frame.shape) < gaps)
+    depth = 8 + 0.5 * noise.sum(1) + 5.5 * z + 1.2 * rng.normal(size=n)
+    return frame.assign(depth=np.where(rng.random(n) < gaps, np.nan, depth))
 
 
 class Case(NamedTuple):
@@ -43,6 +45,7 @@ class Case(NamedTuple):
 
 
 NUMBERS, CATEGORIES = ["height", "width"], ["coin", "colour", "grade", "flag"]
+THREE_NUMBERS = [*NUMBERS, "depth"]
 CASES = {
     "Bernoulli": Case(ppl.Bernoulli(), ["coin", "flag"]),
     "Categorical": Case(ppl.Categorical(), CATEGORIES),
@@ -54,6 +57,10 @@ CASES = {
     "GaussianMixture-spherical": Case(ppl.GaussianMixture(2, "spherical"), NUMBERS),
     "LatentClass": Case(ppl.LatentClass(2), CATEGORIES),
     "Mixture": Case(ppl.Mixture(2, column_types={"visits": "count"}), ["colour", "height", "visits", "width"]),
+    "PCA": Case(ppl.PCA(1), THREE_NUMBERS),
+    "PPCA": Case(ppl.PPCA(1), THREE_NUMBERS),
+    "FactorAnalysis": Case(ppl.FactorAnalysis(1), THREE_NUMBERS),
+    "FactorMixture": Case(ppl.FactorMixture(2, 1), THREE_NUMBERS),
 }
 
 
@@ -70,10 +77,11 @@ def fitted(name):
 def whole_space(model):
     """A grid over every row that the model could produce, and the volume of one of its cells."""
     reference, axes, volume = model.sample(2000, random_state=0), {}, 1.0
+    points = 81 if len(model.schema_.columns) != 3 else 45
     for column in model.schema_.columns:
         if column.kind == "real":
             values = reference[column.name]
-            axes[column.name], step = np.linspace(-1, 1, 81, retstep=True)
+            axes[column.name], step = np.linspace(-1, 1, points, retstep=True)
             axes[column.name] = axes[column.name] * 6 * values.std() + values.mean()
             volume *= step * 6 * values.std()
         else:

@@ -37,6 +37,7 @@ class Component(ABC):
     flat = False  # whether fitting ignores the prior, which then only serves to simulate and to start
     state_cost: float  # multiplications to score one row under one state
     row_width = 0  # numbers of working memory for each row, beyond one for each state and column
+    state_width = 1  # numbers of working memory to score one row under one state
 
     def __init__(self, columns: Sequence[Column], n_states: int, device: torch.device) -> None:
         self.columns, self.n_states, self.device = tuple(columns), n_states, device
@@ -120,6 +121,20 @@ class Component(ABC):
     @abstractmethod
     def start(self, x: Tensor, weights: Tensor) -> Params:
         """Smooth starting parameters for a rough assignment of rows to states."""
+
+    # What the likelihood leaves free within a state, such as the rotation of its factors
+
+    def canonical(self, params: Params) -> Params:
+        """The same distributions, with that settled."""
+        return params
+
+    def align(self, draws: Params, pivot: Params) -> Params:
+        """The same distributions, with that brought as near to ``pivot`` as it goes."""
+        return draws
+
+    def anchor(self, params: Params, pivot: Params) -> Tensor | float:
+        """A log factor, per row, that holds that near ``pivot`` and changes the posterior of nothing else."""
+        return 0.0
 
     # Filling in
 

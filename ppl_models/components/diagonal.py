@@ -88,6 +88,9 @@ class DiagonalGaussian(GaussianColumns):
             scatter = scatter + self.prior["mean_precision"] * self._pool(to_prior.square()) + self.scatter
         return params["means"] + shift, weight, scatter, self._pool(sums["rows"])
 
+    def _unless_collapsed(self, variances: Tensor) -> Tensor:
+        return variances.masked_fill(variances < (SINGULAR * self.support.scale).square(), torch.nan)
+
     def mode(self, params: Params, sums: Sums) -> Params:
         means, _, scatter, count = self._update(params, sums)
         if not self.flat:
@@ -95,14 +98,20 @@ class DiagonalGaussian(GaussianColumns):
                 "means": means,
                 "log_variances": self._floored(scatter / (count + self.extra_rows - 1 + self._sharing)),
             }
-        variances = scatter / count
-        logs = variances.masked_fill(variances < (SINGULAR * self.support.scale).square(), torch.nan).log()
+        logs = self._unless_collapsed(scatter / count).log()
         return {"means": means, "log_variances": keep_where_empty(logs, params["log_variances"], count)}
 
     def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
         means, weight, scatter, count = self._update(params, sums)
+        variances, held = self._draw_variances(params, scatter, count, rng)
+        offsets = (variances / weight).sqrt() * normal(means.shape, means, rng)
+        return {"means": means + offsets, "log_variances": variances.log()} | held
+
+    def _draw_variances(
+        self, params: Params, scatter: Tensor, count: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Params]:
         shape, least = (count + self.extra_rows + 1) / 2, self.support.floor.square()
-        variances, held = self.above_floor(
+        return self.above_floor(
             lambda scatter, batch: scatter / 2 / gamma(shape.expand(batch + shape.shape), rng),
             scatter,
             lambda: scatter.maximum(2 * shape * least),
@@ -111,8 +120,6 @@ class DiagonalGaussian(GaussianColumns):
             params["log_variances"].exp(),
             rng,
         )
-        offsets = (variances / weight).sqrt() * normal(means.shape, means, rng)
-        return {"means": means + offsets, "log_variances": variances.log()} | held
 
     def start(self, x: Tensor, weights: Tensor) -> Params:
         means, variances = self.rough_moments(x, weights)

@@ -55,7 +55,8 @@ class GaussianColumns(Component):
 
     def check_prior(self, prior: Params) -> None:
         d = len(self.columns)
-        require(prior["degrees_of_freedom"] > d, f"prior['degrees_of_freedom'] must exceed the {d} numeric columns.")
+        freedom = prior.get("degrees_of_freedom", math.inf)
+        require(freedom > d, f"prior['degrees_of_freedom'] must exceed the {d} numeric columns.")
         require(prior["min_sd"] >= 0, "prior['min_sd'] must not be negative.")
         for name in ("mean_precision", "scale"):
             require(prior[name] > 0, f"prior[{name!r}] must be positive.")

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from ppl_models.distributions.supports import Simplices, Support
+from ppl_models.distributions.supports import Loadings, Simplices, Support
 from ppl_models.kernels import gaussian, noise
 from ppl_models.kernels.categorical import Layout
 
@@ -67,6 +68,66 @@ class Wishart(TorchDistribution):
         normaliser = df * (gaussian.log_determinant(self.factor) - d * math.log(2) / 2) - torch.mvlgamma(df / 2, d)
         volume = (df - d - 1) * gaussian.log_determinant(torch.linalg.cholesky_ex(value).L)
         return normaliser + volume - 0.5 * (self.factor @ self.factor.mT * value).sum((-1, -2))
+
+
+class Plateau(TorchDistribution):
+    """A variance that is about evenly likely between ``low`` and a much larger ``high``.
+
+    ``log_prob`` is right up to a constant. An inverse gamma would pile its mass just above ``low``.
+    """
+
+    arg_constraints: ClassVar[dict] = {}
+    support = constraints.positive
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        self.low, self.high = low, high
+        super().__init__(low.shape, validate_args=False)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        out = self.low.new_zeros(self.shape(sample_shape))
+        while not out.all():
+            tries = self.high * (1 / torch.rand_like(out) - 1)
+            out = tries.where((out == 0) & (torch.rand_like(out).log() < -0.5 * self.low / tries), out)
+        return out
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return -0.5 * self.low / value - 2 * (value / self.high).log1p() - self.high.log()
+
+    def mode_given(self, scatter: Tensor, cells: Tensor) -> Tensor:
+        """The posterior mode after ``cells`` Gaussian deviations whose squares sum to ``scatter``."""
+        ratio = (scatter + self.low) / self.high
+        middle = cells - ratio
+        root = (middle.square() + 4 * (cells + 4) * ratio).sqrt()
+        return self.high * torch.where(middle > 0, 2 * ratio / (root + middle), (root - middle) / (2 * cells + 8))
+
+    def extra_scatter(self, variances: Tensor, rng: np.random.Generator) -> Tensor:
+        """A draw of the auxiliary scatter given which this prior is an inverse gamma of shape one."""
+        return self.low + 2 * noise.gamma(torch.full_like(variances, 2.0), rng) / (1 / variances + 1 / self.high)
+
+
+class AnyDirection(TorchDistribution):
+    """Loadings that are uniform orthonormal directions times a square matrix of Normal(0, 1 / precision) lengths."""
+
+    arg_constraints: ClassVar[dict] = {}
+
+    def __init__(self, support: Loadings, precision: Tensor, n_states: int) -> None:
+        self._support, self.precision = support, precision
+        shape = torch.Size([len(support.scale), support.n_factors])
+        super().__init__(torch.Size([n_states]), shape, validate_args=False)
+
+    @property
+    def support(self) -> Loadings:
+        return self._support
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        shape, rng = self.shape(sample_shape), noise.generator_from_torch()
+        directions = torch.linalg.qr(noise.normal(shape, self.precision, rng)).Q
+        lengths = noise.normal((*shape[:-2], shape[-1], shape[-1]), self.precision, rng) / self.precision.sqrt()
+        return self._support.scale * (directions @ lengths)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        normaliser = self.event_shape[1] ** 2 * (self.precision / (2 * math.pi)).log()
+        return 0.5 * (normaliser - self.precision * (value / self._support.scale).square().sum((-1, -2)))
 
 
 class Dirichlets(TorchDistribution):

@@ -14,7 +14,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from ppl_models.kernels import categorical, gaussian, noise, table
+from ppl_models.kernels import categorical, gaussian, lowrank, noise, table
 
 
 def stack_states(z: Tensor, parameter: Tensor, event_dim: int) -> Tensor:
@@ -135,6 +135,25 @@ class Normals(_ByState):
     def _draw(self, states: Tensor) -> Tensor:
         white = noise.normal((len(states), *self.event_shape), self.means, noise.generator_from_torch())
         return white.mul_(self.scales.index_select(0, states)).add_(self.means.index_select(0, states))
+
+
+class LowRankNormal(_ByState):
+    """Row = means[z] + loadings[z] @ code + noise, with the standard normal code integrated out."""
+
+    def __init__(self, factors: lowrank.Factors, z: Tensor) -> None:
+        batch = factors.means.dim() - 2
+        self.factors = lowrank.Factors(*(part.flatten(end_dim=batch) for part in factors))
+        super().__init__(stack_states(z, factors.means, 1), factors.means.shape[-1])
+
+    def _log_densities(self, x: Tensor) -> Tensor:
+        return lowrank.infer(x, self.factors).scores
+
+    def _draw(self, states: Tensor) -> Tensor:
+        means, loadings, log_variances = self.factors
+        rows = Normals(means, (log_variances / 2).exp(), states).sample()
+        for direction in loadings.unbind(-1):
+            rows.addcmul_(direction[states], noise.normal((len(states), 1), rows, noise.generator_from_torch()))
+        return rows
 
 
 class Categoricals(_ByState):

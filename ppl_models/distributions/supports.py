@@ -85,6 +85,39 @@ class Located(Support):
         return self.scale.log().sum().expand(free.shape[:-1])
 
 
+class Loadings(Support):
+    """Matrices (D, Q) in units of ``scale``, taken as orthonormal directions times a square matrix of lengths.
+
+    Densities are relative to the uniform measure on the directions and the ordinary one on the lengths. The ordinary
+    measure on all the entries would favour long loadings by a factor that grows with every column.
+    """
+
+    event_dim = 2
+
+    def __init__(self, scale: Tensor, n_factors: int) -> None:
+        self.scale, self.n_factors = scale[:, None], n_factors
+
+    def check(self, value: Tensor) -> Tensor:
+        return value.isfinite().flatten(-2).all(-1)
+
+    def constrain(self, free: Tensor) -> Tensor:
+        return self.scale * free.unflatten(-1, (-1, self.n_factors))
+
+    def release(self, value: Tensor) -> Tensor:
+        return (value / self.scale).flatten(-2)
+
+    def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor:
+        plain = value / self.scale
+        lengths = torch.linalg.cholesky_ex(plain.mT @ plain).L
+        return (self.n_factors - len(self.scale)) * gaussian.log_determinant(lengths)
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], shape[-2] * shape[-1])
+
+    def value_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], len(self.scale), self.n_factors)
+
+
 class Simplices(Support):
     """Probability vectors laid end to end. The free numbers are log odds against each vector's first entry."""
 
@@ -136,6 +169,25 @@ class Precisions(Support):
         return (math.log(2) + 2 * (value.log() + free + self.scale.log())).sum(-1)
 
 
+class Variances(Precisions):
+    """Variances whose standard deviations are at least ``floor``."""
+
+    def check(self, value: Tensor) -> Tensor:
+        return super().check(1 / value)
+
+    def project(self, value: Tensor) -> Tensor:
+        return 1 / super().project(1 / value)
+
+    def constrain(self, free: Tensor) -> Tensor:
+        return 1 / super().constrain(free)
+
+    def release(self, value: Tensor) -> Tensor:
+        return super().release(1 / value)
+
+    def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor:
+        return super().log_jacobian(free, torch.ones_like(value))
+
+
 class PrecisionMatrices(Support):
     """Precision matrices whose covariance exceeds ``diag(floor ** 2)``.
 
@@ -185,6 +237,6 @@ class PrecisionMatrices(Support):
         return (*shape[:-1], *self.units.shape)
 
 
-for _support in (Located, Simplices, Precisions, PrecisionMatrices):
+for _support in (Located, Loadings, Simplices, Precisions, Variances, PrecisionMatrices):
     biject_to.register(_support, _Onto)
     transform_to.register(_support, _Onto)

@@ -18,8 +18,8 @@ from ppl_models.estimator.fitting import Given, Learned
 from ppl_models.estimator.posterior import check_size
 from ppl_models.estimator.saving import Estimator, group
 from ppl_models.inference import em, svi
-from ppl_models.inference.family import ConjugateFamily, Draws, Settings
-from ppl_models.inference.guides import PointGuide, new_prefix
+from ppl_models.inference.family import ConjugateFamily, Draws, Fit, Settings
+from ppl_models.inference.guides import PointGuide, completed, new_prefix
 from ppl_models.inference.runtime import isolated
 from ppl_models.inference.sampling import Request, sample_posterior
 from ppl_models.io.columns import Column
@@ -65,17 +65,18 @@ class ConjugateEstimator(Estimator):
         device, (labels, attributes) = checks.usable_device(self.device), self._labels(given.y)
         rows = given.rows(x, labels).merged().to(device)
         family = self._family(schema.columns, device, lambda weak: checks.override_prior(weak(rows), self.prior))
-        if self.method == "em":
-            fit = em.fit_em(family, rows, settings, rng)
-        else:
-            fit, family.user_guide = svi.fit_svi(family, self.guide, rows, settings, rng)
-        if family.user_guide is None:
-            fit = fit._replace(params=family.canonical(fit.params, rows))
+        fit = self._run(family, rows, settings, rng)
         return Learned(family, fit, attributes | self._review(family, fit.params, rows)), rows
 
+    def _run(self, family: ConjugateFamily, rows: Rows, settings: Settings, rng: np.random.Generator) -> Fit:
+        if self.method == "svi":
+            fit, family.user_guide = svi.fit_svi(family, self.guide, rows, settings, rng)
+        else:
+            fit = em.fit_em(family, rows, settings, rng)
+        return fit._replace(params=family.canonical(fit.params, rows)) if family.user_guide is None else fit
+
     def _parameter(self, name: str) -> np.ndarray:
-        self._check_fitted()
-        if (quantity := self.family_.quantities(self.params_).get(name)) is None:
+        if (quantity := self._once("quantities", lambda: self.family_.quantities(self.params_)).get(name)) is None:
             raise AttributeError(f"This {type(self).__name__} has no {name}_: none of its columns is of that type.")
         return self._variable(quantity).values
 
@@ -141,12 +142,14 @@ class ConjugateEstimator(Estimator):
 
         Training it further changes Pyro's parameter store, and leaves the fitted parameters alone.
         """
-        self._check_fitted()
+        return self._once("guide", self._guide_to_hand_out)
+
+    def _guide_to_hand_out(self) -> Callable:
         family = self._conjugate
-        if not self._handed_out and family.user_guide is not None:
+        with isolated(np.random.default_rng(0), self._device):
+            guide: Callable = PointGuide.at(family.story, family.sites(self.params_), new_prefix())
+            local = family.local_guide(self.params_, new_prefix())
+        if family.user_guide is not None:
             twin, lend = family.user_guide.hand_out()
-            self._handed_out["guide"] = lend(twin.functions[0])
-        elif not self._handed_out:
-            with isolated(np.random.default_rng(0), self._device):
-                self._handed_out["guide"] = PointGuide.at(family.story, family.sites(self.params_), new_prefix())
-        return self._handed_out["guide"]
+            guide = lend(twin.functions[0])
+        return completed(guide, local)

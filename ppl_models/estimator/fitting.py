@@ -81,7 +81,9 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
 
     def _settings(self) -> Settings:
         checks.one_of(self.method, "method", self._methods)
-        if (guide := getattr(self, "guide", None)) is not None and (self.method == "em" or not callable(guide)):
+        if (guide := getattr(self, "guide", None)) is not None and (
+            self.method not in ("svi", None) or not callable(guide)
+        ):
             raise ValueError("guide must be a Pyro guide or an AutoGuide class, and needs method='svi'.")
         return Settings(
             None if self.n_init is None else checks.whole_number(self.n_init, "n_init"),
@@ -150,7 +152,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
             self.feature_names_in_ = np.array(schema.names, dtype=object)
         self._fitted_options = self._options()  # set_params may change the options after the fit
         self._rng, self._seed = rng, int(rng.integers(2**62))
-        self._handed_out: dict[str, Any] = {}
+        self._cached: dict[str, Any] = {}
         self._calibration: Calibration | None = None
         self._calibration_rows: tuple[Rows, bool] | None = None
 
@@ -164,6 +166,13 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
     def _check_fitted(self) -> None:
         if "params_" not in vars(self):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit or from_params first.")
+
+    def _once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Something that follows from the fit, computed when it is first needed."""
+        self._check_fitted()
+        if name not in self._cached:
+            self._cached[name] = compute()
+        return self._cached[name]
 
     def _read(self, X: Any, without: int | None = None) -> tuple[Table, dict[int, Column], Tensor]:
         self._check_fitted()
@@ -189,4 +198,4 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return state | {"_handed_out": {}} if "_handed_out" in state else state
+        return state | {"_cached": {}} if "_cached" in state else state

@@ -16,6 +16,7 @@ from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import Fittable
 from ppl_models.inference.family import check_possible
 from ppl_models.inference.runtime import make_rng
+from ppl_models.io.tables import Table
 from ppl_models.kernels.rows import Rows, spread_picks
 
 _FOLDS = 10
@@ -117,6 +118,13 @@ class RowVerbs(Fittable):
         levels = checks.noise_levels(noise, self.schema_).to(self._device)
         clean = self._by_chunk(x, (x.shape[1],), lambda rows, _: self.family_.denoise(self.params_, rows, levels))
         return table.replaced(columns, clean.numpy(), only_gaps=False)
+
+    def _decoded(self, expected: Tensor, codes: Table) -> Any:
+        """The result of ``inverse_transform``, with the index of its argument."""
+        out = self.schema_.decode(expected, expected=True)
+        if codes.container == self.schema_.container == "pandas":
+            out.index = codes.source.index
+        return out
 
     def _class_probabilities(self, X: Any, target: Any) -> tuple[Any, Tensor, Any]:
         """The input, p(target | the other observed cells) for each row, and the target's column."""

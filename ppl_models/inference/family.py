@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,6 +154,17 @@ class ConjugateFamily(Family):
     def align(self, draws: Params, pivot: Params, rows: Rows) -> Params:
         """The same draws, with whatever the likelihood leaves free brought as near to ``pivot`` as it goes."""
         return draws
+
+    def anchor(self, params: Params, pivot: Params) -> Tensor | float:
+        """A log factor, per row, that stops a gradient sampler from drifting where the likelihood is flat."""
+        return 0.0
+
+    def local_guide(self, params: Params, prefix: str, fitting: bool = False) -> Callable | None:
+        """A guide for the continuous site ``z`` of each row, if the story has one. It starts exact for ``params``.
+
+        One that only serves ``fitting`` may draw in any way that leaves the ELBO unbiased.
+        """
+        return None
 
     @property
     def size(self) -> int:

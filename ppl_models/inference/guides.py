@@ -46,6 +46,21 @@ class PointGuide:
         return sites
 
 
+def completed(guide: Callable, local: Callable | None) -> Callable:
+    """``guide``, followed by a family's guide for each row's ``z`` unless it has that site itself."""
+    if local is None:
+        return guide
+
+    def both(*args: Any, **kwargs: Any) -> Any:
+        with pyro.poutine.trace() as seen:
+            sites = guide(*args, **kwargs)
+        if "z" not in seen.trace:
+            local(*args, **kwargs)
+        return sites
+
+    return both
+
+
 class NormalGuide:
     """A Gaussian in the free space.
 

@@ -58,18 +58,6 @@ def _by_gradients(
         return found._replace(params=family.params_from(found.params))
 
 
-def _unaligned(
-    family: ConjugateFamily, modes: Params, rows: Rows, request: Request, rng: np.random.Generator
-) -> tuple[str, Draws]:
-    if request.method in (None, "gibbs"):
-        try:
-            return "gibbs", gibbs(family, modes, rows, request.draws, request.progress, rng)
-        except GibbsUnsuited:
-            if request.method:
-                raise
-    return request.method or "nuts", _by_gradients(family, modes, rows, request, rng)
-
-
 def sample_posterior(
     family: ConjugateFamily, fitted: Params, rows: Rows, request: Request, rng: np.random.Generator
 ) -> Draws:
@@ -77,8 +65,18 @@ def sample_posterior(
     rivals = em.rival_modes(family, fitted, rows, request.progress, rng)
     pivot = select(family.align(stack(rivals[:1]), fitted, rows), 0)
     modes = family.align(stack([rivals[chain % len(rivals)] for chain in range(request.chains)]), pivot, rows)
-    method, found = _unaligned(family, modes, rows, request, rng)
-    shape = next(iter(found.params.values())).shape[:2]
-    aligned = family.align({name: value.flatten(0, 1) for name, value in found.params.items()}, pivot, rows)
-    params = {name: value.unflatten(0, shape) for name, value in aligned.items()}
-    return Draws(params, found.stats, {"inference_method": method, **found.attrs})
+
+    def align(draws: Params) -> Params:
+        shape = next(iter(draws.values())).shape[:2]
+        aligned = family.align({name: value.flatten(0, 1) for name, value in draws.items()}, pivot, rows)
+        return {name: value.unflatten(0, shape) for name, value in aligned.items()}
+
+    if request.method in (None, "gibbs"):
+        try:
+            found = gibbs(family, modes, rows, request.draws, request.progress, align, rng)
+            return found._replace(attrs={"inference_method": "gibbs", **found.attrs})
+        except GibbsUnsuited:
+            if request.method:
+                raise
+    found = _by_gradients(family, modes, rows, request, rng)
+    return Draws(align(found.params), found.stats, {"inference_method": "nuts", **found.attrs})

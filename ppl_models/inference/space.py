@@ -102,17 +102,17 @@ def site_priors(story: Callable, sites: Params) -> dict[str, Any]:
     return {name: site["fn"] for name, site in trace.nodes.items() if name in sites}
 
 
-def collapsed_target(family: ConjugateFamily, params: Params) -> Target:
+def collapsed_target(family: ConjugateFamily, pivot: Params) -> Target:
     """A family's posterior, with the hidden states summed out."""
 
     def terms(sites: Params, rows: Rows) -> Iterator[Tensor]:
         params = family.params_from(sites)
-        prior = family.log_prior(params)
+        prior = family.log_prior(params) + rows.total * family.anchor(params, pivot)
         for part in family.chunks(rows.n):
             yield family.log_likelihood(params, rows.take(part)) + prior
             prior = 0.0
 
-    sites = family.sites(params)
+    sites = family.sites(pivot)
     return Target(
         FreeSpace({name: prior.support for name, prior in site_priors(family.story, sites).items()}, sites), terms
     )

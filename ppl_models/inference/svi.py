@@ -15,7 +15,7 @@ from ppl_models.components.base import Params
 from ppl_models.inference import em, mistakes
 from ppl_models.inference.approximate import weighed
 from ppl_models.inference.family import ConjugateFamily, Draws, Fit, Settings, select, stack
-from ppl_models.inference.guides import PointGuide, new_prefix
+from ppl_models.inference.guides import PointGuide, completed, new_prefix
 from ppl_models.inference.space import collapsed_target
 from ppl_models.inference.trainer import ScaleRows, batch_size, minibatches, train
 from ppl_models.inference.user_code import UserCode
@@ -75,6 +75,7 @@ def _fit_one(
     batches = minibatches(rows, batch_size(rows, settings.batch_size), rng)
     with code.running(rng, rows.x.device):
         function = PointGuide.at(family.story, sites, new_prefix()) if guide is None else code.functions[0]
+        function = completed(function, family.local_guide(start, new_prefix(), fitting=True))
         on_a_batch = partial(_call, function, first := next(batches))
         if guide is not None:
             guessed = mistakes.trial(on_a_batch, "guide")

@@ -42,6 +42,11 @@ def load_election() -> pd.DataFrame:
     return _load("election.csv")
 
 
+def load_abilities() -> pd.DataFrame:
+    """Nine mental tests of 301 schoolchildren (Holzinger and Swineford 1939): visual, verbal and timed."""
+    return _load("abilities.csv")
+
+
 def load_digits() -> pd.DataFrame:
     """1,797 handwritten digits of 8 by 8 pixels, with grey levels from 0 to 16, and the column ``digit``."""
     from sklearn import datasets

@@ -75,14 +75,15 @@ class Mixed(StateFamily):
     def align(self, draws: Params, pivot: Params, rows: Rows) -> Params:
         """Renumber each draw's components so that they claim the same rows as the pivot's."""
         if self.extra_rows.min() < self.extra_rows.max():
-            return draws
+            return super().align(draws, pivot, rows)
         probes = rows.sample(probe_rows(self.n_states), np.random.default_rng(0))
         target = self.assign(pivot, probes).shares / probes.weights
         batches = self._batches(draws, probes.n)
         overlaps = torch.cat([self.assign(select(draws, batch), probes).shares @ target.T for batch in batches])
         named = [] if rows.labels is None else rows.labels[~rows.labels.isnan()].unique().long().tolist()
         order = best_orders(overlaps, fixed=named)
-        return {name: reorder(value, order, 1) if value.shape[1] > 1 else value for name, value in draws.items()}
+        draws = {name: reorder(value, order, 1) if value.shape[1] > 1 else value for name, value in draws.items()}
+        return super().align(draws, pivot, rows)
 
     def log_prior(self, params: Params) -> Tensor | float:
         if self.component.flat:
@@ -91,6 +92,7 @@ class Mixed(StateFamily):
 
     def canonical(self, params: Params, rows: Rows) -> Params:
         """The largest component comes first, unless labels or the prior tell the components apart."""
+        params = super().canonical(params, rows)
         if rows.labels is not None or self.extra_rows.min() < self.extra_rows.max():
             return params
         order = params["log_weights"].round(decimals=9).argsort(descending=True, stable=True)
@@ -111,10 +113,13 @@ class MixtureModel(TransformerMixin, StateModel):
     _uses_y = True
     n_components: int = 1
 
-    def _component(self, columns: tuple[Column, ...], device: torch.device) -> Component:
+    def _n_states(self) -> int:
         n_states = checks.whole_number(self.n_components, "n_components")
         require(n_states <= 2**16, f"n_components is {n_states:,}, and the limit is {2**16:,}.")
-        return component_for(columns, n_states, device, getattr(self, "covariance_type", "full"))
+        return n_states
+
+    def _component(self, columns: tuple[Column, ...], device: torch.device) -> Component:
+        return component_for(columns, self._n_states(), device, getattr(self, "covariance_type", "full"))
 
     def _weak_prior(self, component: Component, rows: Rows) -> Params:
         concentration = rows.x.new_full((component.n_states,), 1 + 1 / component.n_states)
@@ -218,10 +223,7 @@ class MixtureModel(TransformerMixin, StateModel):
                 self.params_, shares.new_full((len(shares), width), torch.nan), shares.T
             )
 
-        out = self.schema_.decode(self._by_chunk(codes, (width,), decode), expected=True)
-        if table.container == self.schema_.container == "pandas":
-            out.index = table.source.index
-        return out
+        return self._decoded(self._by_chunk(codes, (width,), decode), table)
 
 
 @dataclass(eq=False, repr=False)

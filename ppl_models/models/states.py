@@ -43,7 +43,7 @@ class StateFamily(ConjugateFamily):
         self.shapes, self.n_parameters = component.shapes, component.n_parameters
         self.row_cost = self.n_states * (component.state_cost + 30)  # 30 for the exponential and the bookkeeping
         self.n_columns = len(component.columns)
-        self.row_width = self.n_states + self.n_columns
+        self.row_width = self.n_states * component.state_width + self.n_columns
 
     def log_weights(self, params: Params) -> Tensor:
         """log p(state), shape (..., K)."""
@@ -54,7 +54,8 @@ class StateFamily(ConjugateFamily):
         return self.component.sites(params)
 
     def params_from(self, sites: Params) -> Params:
-        return pyro.poutine.condition(self.component.sample_parameters, sites)()
+        with pyro.poutine.block():
+            return pyro.poutine.condition(self.component.sample_parameters, sites)()
 
     def _seeds(self, rows: Rows, numbers: range, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """A sample of the rows, and a rough assignment of them to states for each restart."""
@@ -76,23 +77,24 @@ class StateFamily(ConjugateFamily):
             log_densities = log_densities.masked_fill((rows.labels - states).abs() > 0, -torch.inf)
         return mixing.bayes_rule(log_densities, self.log_weights(params), rows.weights)
 
-    def expect(self, params: Params, rows: Rows, rng: np.random.Generator | None = None) -> Sums:
-        def on_chunk(part: slice) -> Sums:
-            chunk = rows if len(parts) == 1 else rows.take(part)
-            _, shares, counts, log_likelihood = self.assign(params, chunk)
-            if rng is None:
-                sums = self.component.statistics(params, chunk.x, shares)
-            else:
-                shares = mixing.draw_counts(shares, chunk.weights, streams[part.start])
-                sums = self.component.drawn_statistics(params, chunk.x, shares, streams[part.start])
-                counts = shares.sum(-1)
-            return sums | {"log_likelihood": log_likelihood, "state_counts": counts}
+    def _expect_chunk(self, params: Params, rows: Rows, rng: np.random.Generator | None) -> Sums:
+        _, shares, counts, log_likelihood = self.assign(params, rows)
+        if rng is None:
+            sums = self.component.statistics(params, rows.x, shares)
+        else:
+            shares = mixing.draw_counts(shares, rows.weights, rng)
+            sums, counts = self.component.drawn_statistics(params, rows.x, shares, rng), shares.sum(-1)
+        return sums | {"log_likelihood": log_likelihood, "state_counts": counts}
 
+    def expect(self, params: Params, rows: Rows, rng: np.random.Generator | None = None) -> Sums:
         batch = count(params)
-        parts = chunks(rows.n, self.row_width + (batch - 1) * self.n_states, self.row_cost if batch == 1 else 0)
-        if rng is not None:
-            streams = dict(zip((part.start for part in parts), rng.spawn(len(parts)) if parts[1:] else [rng]))
-        return sum_chunks(on_chunk, parts)
+        parts = chunks(
+            rows.n, self.row_width + (batch - 1) * (self.row_width - self.n_columns), self.row_cost if batch == 1 else 0
+        )
+        if len(parts) == 1:
+            return self._expect_chunk(params, rows, rng)
+        streams = {} if rng is None else dict(zip((part.start for part in parts), rng.spawn(len(parts))))
+        return sum_chunks(lambda part: self._expect_chunk(params, rows.take(part), streams.get(part.start)), parts)
 
     def log_likelihood(self, params: Params, rows: Rows) -> Tensor:
         return self.assign(params, rows).log_likelihood
@@ -105,6 +107,15 @@ class StateFamily(ConjugateFamily):
 
     def log_prior(self, params: Params) -> Tensor | float:
         return 0.0 if self.component.flat else self.component.log_prior(params)
+
+    def canonical(self, params: Params, rows: Rows) -> Params:
+        return self.component.canonical(params)
+
+    def align(self, draws: Params, pivot: Params, rows: Rows) -> Params:
+        return self.component.align(draws, pivot)
+
+    def anchor(self, params: Params, pivot: Params) -> Tensor | float:
+        return self.component.anchor(params, pivot)
 
     def log_prob(self, params: Params, x: Tensor) -> Tensor:
         scores = self.assign(params, Rows(x, x.new_ones(len(x)))).scores

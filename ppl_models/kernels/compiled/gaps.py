@@ -41,7 +41,7 @@ def find_gaps(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @kernel
-def _cholesky(a: np.ndarray, m: int) -> None:
+def cholesky(a: np.ndarray, m: int) -> None:
     """Replace the lower triangle of each lane's m by m matrix by its Cholesky factor, with the diagonal inverted."""
     for j in range(m):
         pivot = get(a, j * m + j)
@@ -57,8 +57,8 @@ def _cholesky(a: np.ndarray, m: int) -> None:
 
 
 @kernel
-def _invert(a: np.ndarray, m: int) -> None:
-    """Replace the result of ``_cholesky`` by the inverse of the factor."""
+def invert(a: np.ndarray, m: int) -> None:
+    """Replace the result of ``cholesky`` by the inverse of the factor."""
     for j in range(m):
         for i in range(j + 1, m):
             value = splat(0.0)
@@ -96,7 +96,7 @@ def condition(
             shift[a, lane] = pull
             for b in range(a + 1):
                 factor[np.uint64(a * m + b), lane] = precision[hole, np.uint64(holes[row, b])]
-    _cholesky(factor, m)
+    cholesky(factor, m)
     for a in range(m):
         solved = get(shift, a)
         for b in range(a):
@@ -125,7 +125,7 @@ def add_gap_covariance(
     rows: np.ndarray, gaps: Any, weights: np.ndarray, factor: np.ndarray, m: int, room: np.ndarray, out: np.ndarray
 ) -> None:
     _, counts, holes = gaps
-    _invert(factor, m)
+    invert(factor, m)
     for a in range(m):
         for b in range(a + 1):
             value = splat(0.0)

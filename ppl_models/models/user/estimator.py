@@ -175,9 +175,7 @@ class PyroModel(UserEstimator):
         )
 
     def _handed(self, what: str) -> Any:
-        story = self._story
-        self._handed_out = self._handed_out or hand_out(story, self.params_)
-        return self._handed_out[what]
+        return self._once("callables", lambda: hand_out(self._story, self.params_))[what]
 
     @property
     def model_(self) -> Callable:

@@ -1,0 +1,1 @@
+"""Linear latent models: x = mean + loadings @ code + noise."""

@@ -1,0 +1,96 @@
+"""Principal component analysis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_models.components.base import Component, Params, as_parameter, require
+from ppl_models.components.lowrank import LowRankGaussian
+from ppl_models.kernels.lowrank import principal_axes
+from ppl_models.kernels.spectrum import Scatter
+from ppl_models.models.linear.base import LinearModel
+from ppl_models.models.linear.family import Principal, only_state
+
+
+@dataclass(eq=False, repr=False)
+class PCA(LinearModel):
+    """The plane that holds the most variance. ``docs/linear.md`` lists the options.
+
+    ``n_components`` is a number of axes, a share of the variance, ``"bic"``, or None for all. The story, in which the
+    rows of ``components`` are orthonormal::
+
+        z[i]    ~ Normal(0, explained_variance)
+        step[i] ~ Normal(0, noise_variance * I)
+        x[i]    = mean + components' z[i] + (I - components' components) step[i]
+
+    >>> import ppl_models as ppl
+    >>> PCA(2).fit(ppl.datasets.load_iris().drop(columns="species")).explained_variance_ratio_.round(3)
+    array([0.925, 0.053])
+    """
+
+    _stem = "pc"
+    n_components: Any = None
+
+    def _structure(self, component: Component, prior: Params) -> Principal:
+        assert isinstance(component, LowRankGaussian)
+        return Principal(component, prior, self.prior is None, rotation=None)
+
+    def _size_for(self, scatter: Scatter) -> Any:
+        most = max(1, min(len(scatter.mean), round(scatter.total)))
+        if not (isinstance(self.n_components, float | np.floating) and 0 < self.n_components < 1):
+            return most if self.n_components is None else self.n_components
+        running = scatter.leading(most).values.cumsum()
+        return min(most, 1 + int(np.searchsorted(running, self.n_components * running[-1])))
+
+    @property
+    def explained_variance_(self) -> np.ndarray:
+        """The variance along each axis. It divides by the number of rows, where scikit-learn divides by one less."""
+        return self._parameter("explained_variance")
+
+    @property
+    def explained_variance_ratio_(self) -> np.ndarray:
+        explained = self.explained_variance_
+        return explained / (explained.sum() + (len(self.schema_.columns) - len(explained)) * self.noise_variance_)
+
+    @property
+    def _axes(self) -> Tensor:
+        return self._once("axes", lambda: principal_axes(only_state(self.params_))[0])
+
+    def _codes(self, x: Tensor) -> Tensor:
+        codes = (x - self.params_["means"]) @ self._axes
+        return (
+            (self.family_.impute(self.params_, x) - self.params_["means"]) @ self._axes
+            if codes.isnan().any()
+            else codes
+        )
+
+    def _code_covariances(self, x: Tensor) -> Tensor:
+        # A code is the projection of the row, so only its gaps are uncertain.
+        factors, axes, q = only_state(self.params_), self._axes, self.n_components_
+        in_gaps = (x.isnan().to(x) @ (axes[:, :, None] * axes[:, None]).flatten(1)).unflatten(1, (q, q))
+        reach = in_gaps @ (axes.T @ factors.loadings)
+        return reach @ self._infer(x).covariances @ reach.mT + factors.noise[0] * in_gaps
+
+    @classmethod
+    def from_params(
+        cls,
+        mean: Any,
+        components: Any,
+        explained_variance: Any,
+        noise_variance: Any,
+        *,
+        columns: Sequence | None = None,
+        **options: Any,
+    ) -> Self:
+        """A model with these parameters. ``components`` has one orthonormal row for each axis."""
+        axes, noise = as_parameter(components, "components"), as_parameter(noise_variance, "noise_variance", ())
+        is_orthonormal = axes.dim() == 2 and (axes @ axes.T - torch.eye(len(axes))).abs().max() < 1e-5
+        require(is_orthonormal, "components must be a matrix with orthonormal rows.")
+        excess = as_parameter(explained_variance, "explained_variance", (len(axes),)) - noise
+        require(excess > 0, "explained_variance must exceed noise_variance.")
+        require(excess.diff() <= 0, "explained_variance must list the largest first.")
+        return cls._known_factors(mean, excess.sqrt()[:, None] * axes, noise, columns, options)
