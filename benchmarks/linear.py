@@ -75,13 +75,13 @@ def gaps():
         return model
 
     header("Rows", "Columns", "Factors", "Ours, ms", "ppca-rs", "Its passes", "Ratio", "Gain")
-    for n, d, q in [(300, 9, 3), (2000, 25, 5), (20_000, 100, 10), (100, 2000, 5)]:
+    for n, d, q in [(300, 9, 3), (2000, 25, 5), (5000, 60, 10), (100, 2000, 5)]:
         X = simulate(n, d, q, gaps=0.2)
         seconds, model = best_time(lambda X=X, q=q: ppl.PPCA(q, prior=None).fit(X))
-        # The peer is stopped within 0.01 nats a row of our fit, or after 100 passes, and pays nothing for the checks.
+        # The peer is stopped within 0.001 nats a row of our fit, or after 200 passes, and pays nothing for the checks.
         data, goal, passes = Dataset(X), model.score(X), 0
         found = PPCAModel.init(q, data)
-        while passes < 100 and found.llk(data) / n < goal - 0.01:
+        while passes < 200 and found.llk(data) / n < goal - 0.001:
             found, passes = found.iterate(data), passes + 1
         theirs, _ = best_time(lambda X=X, q=q, passes=passes: peer(X, q, passes))
         gain = goal - found.llk(data) / n

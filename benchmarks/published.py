@@ -2,7 +2,7 @@
 
     python benchmarks/published.py FOLDER
 
-FOLDER holds ``carcinoma.csv``, ``values.csv`` and ``gss82.csv``, the data sets of R's poLCA.
+FOLDER holds ``carcinoma.csv``, ``values.csv`` and ``gss82.csv`` from R's poLCA, and ``bfi.csv`` from R's psych.
 """
 
 import argparse
@@ -51,6 +51,13 @@ def main():
             report(
                 f"{name}, {k} classes", ppl.LatentClass(k), pd.read_csv(args.folder / f"{name}.csv"), value, args.seeds
             )
+    report(
+        "Holzinger-Swineford, 3 factors", ppl.FactorAnalysis(3), ppl.datasets.load_abilities(), -3706.541, args.seeds
+    )
+    items = pd.read_csv(args.folder / "bfi.csv").iloc[:, :25]
+    report("bfi, 2,436 complete rows, 5 factors", ppl.FactorAnalysis(5), items.dropna(), -98506.951, args.seeds)
+    complete = ppl.FactorAnalysis(5, prior=None).fit(items.dropna()).score_samples(items).sum()
+    report("bfi, all 2,800 rows, beside the complete rows' fit", ppl.FactorAnalysis(5), items, complete, args.seeds)
 
 
 if __name__ == "__main__":

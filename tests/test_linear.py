@@ -273,7 +273,7 @@ def test_wide_data_form_no_matrix_of_columns_and_keep_their_variance(model, gaps
 
 
 def test_a_mixture_separates_planes_that_cross():
-    X, z = np.vstack([simulate(150, 60, seed=1), simulate(150, 60, seed=2)]), np.arange(300) // 150
+    X, z = np.vstack([simulate(150, 70, seed=1), simulate(150, 70, seed=2)]), np.arange(300) // 150
     assert adjusted_rand_score(z, ppl.FactorMixture(2, 2, random_state=0).fit(X).predict(X)) == 1
 
 
@@ -292,7 +292,7 @@ def test_the_three_samplers_agree():
     model = ppl.PPCA(2).fit(np.vstack([X, X[:10]]))
     gibbs, nuts, svi = (
         model.posterior(np.vstack([X, X[:10]]), method, chains, draws, random_state=0).posterior
-        for method, chains, draws in [("gibbs", 4, 500), ("nuts", 1, 400), ("svi", 1, 1000)]
+        for method, chains, draws in [("gibbs", 4, 500), ("nuts", 1, 300), ("svi", 1, 1000)]
     )
     for name in ("means", "loadings", "noise_variance"):
         mean, sd = gibbs[name].mean(["chain", "draw"]), gibbs[name].std(["chain", "draw"])

@@ -166,7 +166,7 @@ class Component(ABC):
 
 
 def require(condition: Any, message: str) -> None:
-    if not bool(torch.as_tensor(condition).all()):
+    if not (condition.numpy(force=True).all() if isinstance(condition, Tensor) else np.all(condition)):
         raise ValueError(message)
 
 

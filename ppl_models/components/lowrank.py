@@ -17,12 +17,13 @@ from ppl_models.distributions.supports import Loadings, Variances
 from ppl_models.io.columns import Column
 from ppl_models.kernels import gaussian, lowrank
 from ppl_models.kernels.chunks import Sums
+from ppl_models.kernels.compiled import serves
 from ppl_models.kernels.lowrank import Factors
 from ppl_models.kernels.noise import bartlett, normal, uniform
 from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.spectrum import Scatter
 
-_MOST_DENSE = 48  # columns over which a mixture is faster through its full covariances
+_MOST_DENSE = 64  # columns over which scores, and a mixture's statistics, come faster from the full covariance
 _NOISE_SHARE = 0.05  # of a column's variance, which the weak prior adds to the scatter of its noise
 
 
@@ -130,9 +131,12 @@ class LowRankGaussian(DiagonalGaussian):
         return noise - self._penalty(self._coefficients(params)).sum(-1)
 
     def log_density(self, params: Params, x: Tensor) -> Tensor:
-        if self.is_dense:
-            return gaussian.log_density(x, params["means"], factors_of(params).roots())
-        return lowrank.infer(x, factors_of(params)).scores
+        factors = factors_of(params)
+        if len(self.columns) <= _MOST_DENSE and serves(x, *factors):
+            roots = factors.roots()
+            if self.is_dense or (roots * self.prior["scale"][:, None]).abs().max() < 1e3:  # tiny noise would round away
+                return gaussian.log_density(x, factors.means, roots)
+        return lowrank.infer(x, factors).scores
 
     def statistics(self, params: Params, x: Tensor, weights: Tensor) -> Sums:
         factors = factors_of(params)

@@ -161,7 +161,10 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         plenty = rows.total >= max(CALIBRATION_ROWS, _ROWS_PER_PARAMETER * self.n_parameters_)
         plenty &= self.schema_.is_discrete or rows.n >= _ROWS_PER_PARAMETER * self.n_parameters_
         kept = rows.sample(CALIBRATION_ROWS, self._rng) if plenty else rows
-        self._calibration_rows = (kept._replace(x=kept.x.clone()) if kept.x is given else kept, plenty)
+        self._calibration_rows = (
+            kept._replace(x=torch.from_numpy(given.numpy().copy())) if kept.x is given else kept,
+            plenty,
+        )
 
     def _check_fitted(self) -> None:
         if "params_" not in vars(self):

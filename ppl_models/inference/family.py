@@ -162,7 +162,7 @@ class ConjugateFamily(Family):
     def local_guide(self, params: Params, prefix: str, fitting: bool = False) -> Callable | None:
         """A guide for the continuous site ``z`` of each row, if the story has one. It starts exact for ``params``.
 
-        One that only serves ``fitting`` may draw in any way that leaves the ELBO unbiased.
+        One that only serves ``fitting`` is run twice a step, and may pair its draws to cancel their noise.
         """
         return None
 

@@ -75,14 +75,19 @@ def _fit_one(
     batches = minibatches(rows, batch_size(rows, settings.batch_size), rng)
     with code.running(rng, rows.x.device):
         function = PointGuide.at(family.story, sites, new_prefix()) if guide is None else code.functions[0]
-        function = completed(function, family.local_guide(start, new_prefix(), fitting=True))
+        local = partial(family.local_guide, start, new_prefix())
+        for_fitting, function = completed(function, mirrored := local(fitting=True)), completed(function, local())
         on_a_batch = partial(_call, function, first := next(batches))
         if guide is not None:
             guessed = mistakes.trial(on_a_batch, "guide")
             mistakes.check_guide(guessed, mistakes.trial(partial(_call, family.story, first), "model"))
             mistakes.check_registered([guessed])
-        loss = partial(elbo.differentiable_loss, scaled(family.story), scaled(config_enumerate(function)))
-        history, converged = train(partial(_call, loss), batches, rows.total, settings, lambda *_: _RATE)
+        loss = partial(elbo.differentiable_loss, scaled(family.story), scaled(config_enumerate(for_fitting)))
+
+        def step_loss(batch: Rows) -> Tensor:
+            return _call(loss, batch) if mirrored is None else (_call(loss, batch) + _call(loss, batch)) / 2
+
+        history, converged = train(step_loss, batches, rows.total, settings, lambda *_: _RATE)
         draws, _ = guide_draws(on_a_batch, list(sites), 1 if guide is None else _GUIDE_DRAWS)
         code.remember()
         params = family.params_from({name: value.double().mean(0) for name, value in draws.items()})

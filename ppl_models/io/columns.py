@@ -12,7 +12,7 @@ KINDS = ("real", "count", "binary", "categorical")
 LARGEST = 1e50  # gradients take a number to its fourth power, which must not overflow
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # never changed, but a frozen one takes four times as long to make
 class Column:
     """A modelled column. A category is encoded as its position in ``categories``, and a gap as NaN."""
 

@@ -171,9 +171,9 @@ def detect_schema(
     else:
         suspects = np.ones(table.width, bool)
     columns = tuple(
-        _column(table, j, kinds, declared.get(name), weights) if suspects[j] else Column(name, "real", table.dtypes[j])
-        for j, name in enumerate(table.names)
-        if declared.get(name) != "ignore"
+        _column(table, j, kinds, declared.get(name), weights) if suspect else Column(name, "real", dtype)
+        for j, (name, dtype, suspect) in enumerate(zip(table.names, table.dtypes, suspects.tolist()))
+        if not declared or declared.get(name) != "ignore"
     )
     if not columns:
         raise ValueError(f"Found 0 feature(s) (shape={(table.n, 0)}) while a minimum of 1 is required to fit.")

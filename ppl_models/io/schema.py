@@ -47,6 +47,9 @@ class Schema:
 
         The column at position ``without`` in the tensor is not looked for.
         """
+        same = table.width == len(self.columns) == len(self.names) and without is None
+        if same and not (table.named and self.named and tuple(table.names) != self.names):
+            return dict(enumerate(self.columns))
         wanted = [column for j, column in enumerate(self.columns) if j != without]
         names = list(self.names)
         if table.flat and len(names) == table.width and len(wanted) == 1:
@@ -99,6 +102,8 @@ def _encode_block(table: Table, columns: dict[int, Column]) -> np.ndarray | None
             source, numbers, step = numbers, np.empty(numbers.shape), max(256, _BLOCK // len(columns))
             for start in range(0, table.n, step):  # a frame is stored by column, and transposes faster in blocks
                 numbers[start : start + step] = source[start : start + step]
+        if np.einsum("i,i", *[numbers.ravel()] * 2) < LARGEST**2:  # one pass settles it, unless there are gaps
+            return numbers
         return None if max(np.fmax.reduce(numbers, None), -np.fmin.reduce(numbers, None)) > LARGEST else numbers
     step = max(1, _BLOCK // len(columns))
     firsts = np.tile([float(column.first_integer or 0) for column in columns.values()], (min(step, table.n), 1))

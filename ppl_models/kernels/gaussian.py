@@ -97,22 +97,25 @@ def moments(x: Tensor, weights: Tensor, means: Tensor, roots: Tensor) -> Moments
     """The expected sufficient statistics. Taking them about each state's mean keeps far-off clusters precise."""
     if not serves(x, weights, means, roots):
         return plain_moments(x, weights, means, roots)
-    return _compiled_moments(weights, *_operands(x, means, roots))
+    rows, gaps, centres, precisions = _operands(x, means, roots)
+    out = _compiled_moments(rows, gaps, array(weights, len(centres), len(x)), centres, precisions)
+    return Moments(*(torch.from_numpy(part.reshape(*means.shape[:-1], *part.shape[1:])) for part in out))
 
 
 def _compiled_moments(
-    weights: Tensor, rows: np.ndarray, gaps: tuple, centres: np.ndarray, precisions: np.ndarray
-) -> Moments:
-    states, d = centres.shape
+    x: np.ndarray, gaps: tuple, weights: np.ndarray, means: np.ndarray, precisions: np.ndarray
+) -> tuple:
+    states, d = means.shape
     out = np.empty(states), np.empty((states, d)), np.empty((states, d, d))
-    compiled.moments(rows, gaps, array(weights, states, len(rows)), centres, precisions, out)
-    return Moments(*(torch.from_numpy(part.reshape(*weights.shape[:-1], *part.shape[1:])) for part in out))
+    compiled.moments(x, gaps, weights, means, precisions, out)
+    return out
 
 
-def complete_moments(x: Tensor, weights: Tensor, means: Tensor) -> Moments:
-    """``moments`` on the CPU, without looking for gaps: one makes its column's sums NaN."""
+def complete_moments(x: np.ndarray, weights: np.ndarray, mean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first and second ``moments`` of one state, without looking for gaps: one makes its column's sums NaN."""
     no_gaps = np.arange(len(x)), np.zeros(len(x), np.int64), np.empty((0, 1), np.int64)
-    return _compiled_moments(weights, array(x), no_gaps, array(means), np.empty((1, 0, 0)))
+    _, first, second = _compiled_moments(x, no_gaps, weights, mean, np.empty((1, 0, 0)))
+    return first[0], second[0]
 
 
 def plain_fill(x: Tensor, weights: Tensor, means: Tensor, roots: Tensor, noise: Tensor | None = None) -> Tensor:

@@ -1,19 +1,19 @@
-"""The covariance of a table, and the factor models that follow from its eigenvectors without EM."""
+"""The covariance of a table and its leading eigenvectors, in memory that suits its shape."""
 
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 import torch
 
 from ppl_models.kernels import gaussian
-from ppl_models.kernels.chunks import chunks, sum_chunks
+from ppl_models.kernels.chunks import chunks, split, sum_chunks
+from ppl_models.kernels.compiled.diagonal import column_moments
 from ppl_models.kernels.rows import Rows
 
-MOST_NEWTON_COLUMNS = 160
-_MOST_EXACT = 400  # the side of a matrix beyond which a few leading eigenvectors are found by iteration
-_MOST_COVARIED = 1000  # columns
-_POWERS, _OVERSAMPLING = 12, 10
+_MOST_EXACT = 300  # the side of a matrix beyond which a few leading eigenvectors are found by iteration
+_MOST_COVARIED = 256  # columns
+_BLOCK = 2**19  # cells
+_POWERS, _OVERSAMPLING = 12, 6
 
 
 class Spectrum(NamedTuple):
@@ -27,93 +27,120 @@ def _leading(matrix: np.ndarray, q: int) -> tuple[np.ndarray, np.ndarray]:
     return np.maximum(values[: -q - 1 : -1], 0), vectors[:, : -q - 1 : -1]
 
 
-def _orthonormal(columns: np.ndarray) -> np.ndarray:
-    return scipy.linalg.qr(columns, mode="economic", check_finite=False)[0]
+def orthonormal(rows: np.ndarray) -> np.ndarray:
+    """Gram-Schmidt on ``rows``. Rows that are far from dependent take the faster way, by Cholesky."""
+    products = rows @ rows.T
+    scales = 1 / np.sqrt(products.diagonal() + 1e-300)
+    products *= scales * scales[:, None]
+    if np.linalg.eigvalsh(products)[0] < 1e-3:
+        return np.linalg.qr(rows.T)[0].T
+    return np.linalg.inv(np.linalg.cholesky(products)) * scales @ rows
 
 
 class Scatter:
-    """The weighted moments of rows, with gaps at the column's mean.
-
-    A tall table keeps its ``covariance``. Any other keeps ``half``, whose product with itself would be that.
-    """
+    """The weighted moments of rows, with gaps at the column's mean. Only a narrow table keeps its ``covariance``."""
 
     covariance: np.ndarray | None = None
-    half: np.ndarray
 
     def __init__(self, rows: Rows) -> None:
-        rows = rows.to("cpu")
-        x, weights, (n, d) = rows.x.numpy(), rows.weights.numpy(), rows.x.shape
+        x, weights = np.ascontiguousarray(rows.x.numpy(force=True)), rows.weights.numpy(force=True)
         self.total = float(weights.sum())
-        self.complete, tall = not np.isnan(x[:16].sum()), d <= min(n, _MOST_COVARIED)
-        if self.complete:
-            self._measure(x, weights, tall)
-            self.complete, self.cells = not np.isnan(self.variances.sum()), self.total * d
+        self.shares, self.cells, self.complete = weights / self.total, self.total * x.shape[1], False
+        if not np.isnan(x[:16].sum()):
+            self.mean = self._measure(x)
+            self.complete = not np.isnan(self.variances.sum())
         if not self.complete:
-            self._measure_with_gaps(x, weights, tall)
+            seen, origin = ~np.isnan(x), np.nan_to_num(np.fmax.reduce(x))
+            counts, filled = np.maximum(np.einsum("n,nd->d", weights, seen), 1e-300), np.where(seen, x - origin, 0.0)
+            shift = np.einsum("n,nd->d", weights, filled) / counts
+            filled -= shift
+            filled *= seen
+            filled *= np.sqrt(self.total / counts)  # so that the variances are those of the observed cells
+            self._measure(filled)
+            self.mean, self.cells = origin + shift, float(counts.sum())
+        # Never zero: a constant column borrows the smallest of the others.
+        self.sd = sd = np.sqrt(self.variances)
+        if not sd.all():
+            self.sd = np.where(sd > 0, sd, sd[sd > 0].min() if sd.any() else np.abs(self.mean).max() or 1)
 
-    def _measure(self, x: np.ndarray, weights: np.ndarray, tall: bool) -> None:
-        origin, shares = x[0], weights / self.total  # about a row, a constant column has exactly no variance
-        if not tall:
-            self.half = x - origin
-            shift = shares @ self.half
-            self.half -= shift
-            self.half *= np.sqrt(shares)[:, None]
-            self.mean, self.variances = origin + shift, np.einsum("nd,nd->d", self.half, self.half)
-            return
-        shift, second = _sums_about(x, shares, origin)
-        self.mean, self.covariance = origin + shift, second - shift[:, None] * shift
-        self.variances = np.maximum(self.covariance.diagonal(), 0)
+    def _measure(self, x: np.ndarray) -> np.ndarray:
+        """Return the mean. The sums are taken about a row, so that a constant column has exactly no variance."""
+        (n, d), origin = x.shape, x[:1].copy()
+        is_narrow = d <= min(n, _MOST_COVARIED)
 
-    def _measure_with_gaps(self, x: np.ndarray, weights: np.ndarray, tall: bool) -> None:
-        seen, origin = ~np.isnan(x), np.nan_to_num(np.fmax.reduce(x))
-        counts = np.einsum("n,nd->d", weights, seen)
-        filled = np.where(seen, x - origin, 0.0)
-        shift = weights @ filled / np.maximum(counts, 1e-300)
-        filled -= shift
-        filled *= seen
-        filled *= np.sqrt(self.total / np.maximum(counts, 1e-300))  # so that the variances are the observed cells'
-        self._measure(filled, weights, tall)
-        self.mean, self.cells = origin + shift, float(counts.sum())
+        def sums(part: slice) -> dict:
+            if is_narrow:
+                return dict(enumerate(gaussian.complete_moments(x[part], self.shares[None, part], origin)))
+            return dict(enumerate(column_moments(x[part], self.shares[part], origin[0])))
 
-    @property
-    def sd(self) -> np.ndarray:
-        """Never zero: a constant column borrows the smallest of the others."""
-        sd = np.sqrt(self.variances)
-        return sd if sd.all() else np.where(sd > 0, sd, sd[sd > 0].min() if sd.any() else np.abs(self.mean).max() or 1)
+        shift, second = map(np.asarray, sum_chunks(sums, chunks(n, d, d * d / 2 if is_narrow else 4 * d)).values())
+        if is_narrow:
+            self.covariance = second = second - shift[:, None] * shift
+        self.variances = np.maximum(second.diagonal() if is_narrow else second - shift**2, 0)
+        self._x, self._centre = x, origin[0] + shift
+        return self._centre
+
+    def times(self, rows: np.ndarray) -> np.ndarray:
+        """``rows @ covariance``."""
+        if self.covariance is not None:
+            return rows @ self.covariance
+        return self._combine((rows @ self._x.T - (rows @ self._centre)[:, None]) * self.shares)
+
+    def _combine(self, weights: np.ndarray) -> np.ndarray:
+        """Weighted sums of the centred rows."""
+        out = weights @ self._x
+        out -= weights.sum(1, keepdims=True) * self._centre
+        return out
+
+    def _gram(self, inverse: np.ndarray | None, of_rows: bool) -> np.ndarray:
+        """The products of the centred, weighted and scaled columns, or rows, added up block by block."""
+        (n, d), total, roots = self._x.shape, 0.0, np.sqrt(self.shares)
+        for part in split(d if of_rows else n, n * d // _BLOCK):
+            rows, columns = (slice(None), part) if of_rows else (part, slice(None))
+            block = self._x[rows, columns] - self._centre[columns]
+            if inverse is not None:
+                block *= inverse[columns]
+            if not of_rows:
+                block *= roots[rows, None]
+            total += block @ block.T if of_rows else block.T @ block
+        return np.asarray(total * roots * roots[:, None] if of_rows else total)
 
     def leading(self, q: int, units: np.ndarray | None = None, rough: bool = False) -> Spectrum:
         """The ``q`` leading eigenvalues and eigenvectors of the covariance, with the columns measured in ``units``."""
-        d = len(self.mean)
-        inverse = np.ones((d, 1)) if units is None else 1 / units[:, None]
-        side = d if self.covariance is not None else min(self.half.shape)
-        if side > max(100 if rough else _MOST_EXACT, 8 * (q + _OVERSAMPLING)):
-            return self._iterate(q, inverse, 3 if rough else _POWERS)
+        (n, d), inverse = self._x.shape, None if units is None else 1 / units
         if self.covariance is not None:
-            return Spectrum(
-                *_leading(self.covariance if units is None else self.covariance * inverse * inverse.T, q), True
-            )
-        half = self.half if units is None else self.half * inverse.T
-        if len(half) >= d:
-            return Spectrum(*_leading(half.T @ half, q), True)
-        values, vectors = _leading(half @ half.T, q)
-        spare = q - len(values)
-        return Spectrum(
-            np.pad(values, (0, spare)), _orthonormal(np.pad(vectors.T @ half, ((0, spare), (0, 0))).T), True
-        )
+            scaled = self.covariance if inverse is None else self.covariance * inverse * inverse[:, None]
+            return Spectrum(*_leading(scaled, q), True)
+        if min(n, d) > max(0 if rough else _MOST_EXACT, 4 * (q + _OVERSAMPLING)):
+            return self._iterate(q, 1.0 if inverse is None else inverse, 3 if rough else _POWERS)
+        values, vectors = _leading(self._gram(inverse, of_rows=n < d), q)
+        if n >= d:
+            return Spectrum(values, vectors, True)
+        axes = self._combine(vectors.T * np.sqrt(self.shares))
+        if (spare := q - len(values)) > 0:
+            values, axes = np.pad(values, (0, spare)), np.pad(axes, ((0, spare), (0, 0)))
+        return Spectrum(values, orthonormal(axes if inverse is None else axes * inverse).T, True)
 
-    def _iterate(self, q: int, inverse: np.ndarray, powers: int) -> Spectrum:
-        image = np.random.default_rng(0).standard_normal((len(inverse), q + _OVERSAMPLING))
+    def power_step(self, rows: np.ndarray, inverse: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The best eigenvalues and eigenvectors within the span of ``rows``, and those vectors' images."""
+        basis = orthonormal(rows)
+        image = self.times(basis * inverse)
+        image *= inverse
+        values, turn = _leading(basis @ image.T, len(rows))
+        return values, turn.T @ basis, turn.T @ image
+
+    def _iterate(self, q: int, inverse: np.ndarray | float, powers: int) -> Spectrum:
+        image = self.sketch(q + _OVERSAMPLING) * inverse
         for _ in range(powers):
-            basis = _orthonormal(image)
-            scaled = (basis * inverse).T
-            image = (
-                inverse * (scaled @ self.half.T @ self.half if self.covariance is None else scaled @ self.covariance).T
-            )
-            values, turn = _leading(basis.T @ image, q)
-            errors = np.linalg.norm(image @ turn - basis @ turn * values, axis=0)
-            if exact := bool((errors <= 1e-7 * values + 1e-14 * values[0]).all()):
+            values, axes, image = self.power_step(image, inverse)
+            errors = np.linalg.norm(image[:q] - values[:q, None] * axes[:q], axis=1)
+            if exact := bool((errors <= 1e-6 * values[:q] + 1e-14 * values[0]).all()):
                 break
-        return Spectrum(values, _orthonormal(image @ turn), exact)
+        return Spectrum(values[:q], orthonormal(image[:q]).T, exact)
+
+    def sketch(self, size: int) -> np.ndarray:
+        """Random sums of the centred rows, which lean towards the leading axes."""
+        return self._combine(np.random.default_rng(0).standard_normal((size, len(self.shares))) * np.sqrt(self.shares))
 
     def as_rows(self) -> Rows:
         """Two rows for each column, with the same total weight, mean and covariance."""
@@ -121,16 +148,6 @@ class Scatter:
         steps = (axes * np.sqrt(len(values) * values)).T * self.sd * (self.variances > 0)
         x = torch.from_numpy(self.mean + np.concatenate([steps, -steps]))
         return Rows(x, x.new_full((len(x),), self.total / len(x)))
-
-
-def _sums_about(x: np.ndarray, shares: np.ndarray, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted sums of the deviations from ``origin`` and of their products. Both are NaN if there is a gap."""
-    n, d = x.shape
-    cells, weights, centre = (torch.from_dlpack(part) for part in (x, shares[None], origin[None]))
-    sums = sum_chunks(
-        lambda part: gaussian.complete_moments(cells[part], weights[:, part], centre)._asdict(), chunks(n, d, d * d / 2)
-    )
-    return sums["first"][0].numpy(), sums["second"][0].numpy()
 
 
 def condensed(rows: Rows, scatter: Scatter) -> Rows:
@@ -143,64 +160,3 @@ def condensed(rows: Rows, scatter: Scatter) -> Rows:
         return rows
     few, gappy = Scatter(rows.take(complete)).as_rows().to(rows.x.device), rows.take(~complete)
     return Rows(torch.cat([few.x, gappy.x]), torch.cat([few.weights, gappy.weights]))
-
-
-class _Profile:
-    """Minus twice the log posterior per row as a function of the log noise variances, with the best loadings."""
-
-    def __init__(self, correlation: np.ndarray, q: int, extra: np.ndarray, logs: np.ndarray) -> None:
-        units = np.exp(-0.5 * logs)
-        values, vectors = np.linalg.eigh(correlation * units * units[:, None])
-        self.logs, self.pull, cut = logs, extra * units**2, len(values) - min(q, int((values > 1).sum()))
-        self.rest, self.top, self.rest_axes, self.top_axes = (
-            values[:cut],
-            values[cut:],
-            vectors[:, :cut],
-            vectors[:, cut:],
-        )
-        self.value = (logs + self.pull).sum() + self.rest.sum() + np.log(self.top).sum() + len(self.top)
-
-    def slope(self) -> np.ndarray:
-        return self.rest_axes**2 @ (1 - self.rest) - self.pull
-
-    def curvature(self) -> np.ndarray:
-        axes, rest, top = self.rest_axes, self.rest, self.top[:, None]
-        pairs = (self.top_axes[:, :, None] * axes[:, None]).reshape(len(axes), -1)
-        coupling = ((rest - 1) * (rest + top) / np.minimum(rest - top, -1e-9)).ravel()
-        return (axes * rest) @ axes.T * (axes @ axes.T) + (pairs * coupling) @ pairs.T + np.diag(self.pull)
-
-
-def newton_uniquenesses(
-    correlation: np.ndarray, q: int, extra: np.ndarray, least: np.ndarray, start: np.ndarray, tol: float, most: int
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Newton's method on the profile likelihood of factor analysis (Jennrich and Robinson 1969).
-
-    Args:
-        extra: the prior's scatter for each column, per row.
-        least: the floor of the uniquenesses.
-
-    Returns:
-        The uniquenesses, the log posterior per row after each step up to a constant, and whether they converged.
-    """
-    floor = np.log(least)
-    here = _Profile(correlation, q, extra, np.maximum(np.log(start), floor))
-    history, converged = [here.value], False
-    while not converged and len(history) < most:
-        slope, curvature = here.slope(), here.curvature()
-        if (held := (here.logs <= floor) & (slope > 0)).any():
-            slope[held], curvature = 0, curvature * ~(held | held[:, None])
-        _, step, indefinite = scipy.linalg.lapack.dposv(curvature, -slope)
-        if indefinite or np.abs(step).max() > 3:
-            bends, ways = np.linalg.eigh(curvature)
-            along = slope @ ways
-            step = ways @ (-along / (np.abs(bends) + np.abs(along) / 2 + 1e-12))
-        converged = -slope @ step < tol / 100
-        for shrink in (1, 0.3, 0.1, 0.01, 0.001):
-            there = _Profile(correlation, q, extra, np.maximum(here.logs + shrink * step, floor))
-            if there.value <= here.value:
-                here = there
-                history.append(here.value)
-                break
-        else:
-            break
-    return np.exp(here.logs), -0.5 * np.array(history), bool(converged)

@@ -59,3 +59,15 @@ def moments(x: np.ndarray, weights: np.ndarray, means: np.ndarray, out: np.ndarr
                 out[0, s, j] += total(count)
                 out[1, s, j] += total(first)
                 out[2, s, j] += total(second)
+
+
+@kernel
+def column_moments(x: np.ndarray, weights: np.ndarray, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted sums of each column's deviations and of their squares, for wide rows without gaps."""
+    first, second = np.zeros(len(origin)), np.zeros(len(origin))
+    for row in range(len(x)):
+        for j in range(len(origin)):
+            value = x[row, j] - origin[j]
+            first[j] += weights[row] * value
+            second[j] += weights[row] * value * value
+    return first, second

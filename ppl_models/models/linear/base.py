@@ -74,8 +74,9 @@ class LinearModel(TransformerMixin, StateModel):
         direct = self.method == "auto" and scatter.complete and settings.tol and not family.has_local_optima
         if direct:
             fit = family.solve(scatter, settings)
-            if not fit.converged or isinstance(self.prior, Mapping):
-                fit = em.climb(family, fit.params, condensed(rows, scatter), settings)
+            if fit.converged and not isinstance(self.prior, Mapping):
+                return family, fit._replace(params=family.rotated(fit.params))
+            fit = em.climb(family, fit.params, condensed(rows, scatter), settings)
             return family, fit._replace(params=family.canonical(fit.params, rows))
         return family, self._run(family, rows if self.method == "svi" else condensed(rows, scatter), settings, rng)
 
@@ -159,6 +160,10 @@ class LinearModel(TransformerMixin, StateModel):
         """The names of the columns of ``transform``."""
         return np.array([f"{self._stem}_{i}" for i in range(self.n_components_)], dtype=object)
 
+    def _projection(self) -> Tensor:
+        """The matrix that takes a complete row's deviation from the mean to its code."""
+        raise NotImplementedError
+
     def _codes(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -171,8 +176,12 @@ class LinearModel(TransformerMixin, StateModel):
     def transform(self, X: Any) -> Any:
         """The expected code of each row, given its observed cells."""
         table, _, x = self._read(X)
-        codes = self._by_chunk(x, (self.n_components_,), lambda rows, _: self._codes(rows))
-        return table.beside(codes.numpy(), list(self.get_feature_names_out()))
+        weights = self._once("projection", lambda: self._projection().numpy(force=True))
+        codes = x.numpy() @ weights
+        codes -= self._once("offset", lambda: self.mean_ @ weights)
+        if len(gappy := np.flatnonzero(np.isnan(codes[:, 0]))):
+            codes[gappy] = self._by_chunk(x[gappy], codes.shape[1:], lambda rows, _: self._codes(rows)).numpy()
+        return table.beside(codes, list(self.get_feature_names_out()))
 
     def code_covariances(self, X: Any) -> np.ndarray:
         """The posterior covariance of each row's code, shape (rows, factors, factors). Gaps widen it."""

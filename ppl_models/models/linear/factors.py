@@ -18,7 +18,8 @@ from ppl_models.inference.family import ConjugateFamily
 from ppl_models.io.columns import preview
 from ppl_models.kernels.rotation import ROTATIONS
 from ppl_models.kernels.rows import Rows
-from ppl_models.kernels.spectrum import MOST_NEWTON_COLUMNS
+from ppl_models.kernels.spectrum import orthonormal
+from ppl_models.kernels.uniquenesses import MOST_NEWTON_COLUMNS
 from ppl_models.models.linear.base import LinearModel
 from ppl_models.models.linear.family import Linear, only_state
 from ppl_models.models.single import Gaussian
@@ -48,6 +49,12 @@ class FactorModel(LinearModel):
     def _unturn(self) -> Tensor:
         """The matrix that takes the story's codes to the rotated ones."""
         return self._once("unturn", lambda: torch.linalg.inv(self._linear.turn(self.params_)))
+
+    def _projection(self) -> Tensor:
+        factors = only_state(self.params_)
+        return (
+            factors.loadings / factors.noise[:, None] @ self._infer(factors.means[None]).covariances[0] @ self._unturn.T
+        )
 
     def _codes(self, x: Tensor) -> Tensor:
         return self._infer(x).codes @ self._unturn.T
@@ -144,7 +151,7 @@ class FactorAnalysis(FactorModel):
         white = loadings * np.exp(-logs / 2)[:, None]
         uniquenesses = 1 / (1 + (white**2).sum(1))
         pull = family.component.scatter.numpy(force=True) * np.exp(-logs) / rows.total * (not family.component.flat)
-        axes = np.linalg.svd(white, full_matrices=False)[0]
+        axes = orthonormal(white.T).T
         if len(axes) > MOST_NEWTON_COLUMNS:
             step = pull / ((1 - (axes**2).sum(1)) ** 2 + pull / 2 + 1e-12)
         else:

@@ -20,10 +20,11 @@ from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.lowrank import Factors
 from ppl_models.kernels.rotation import ROTATIONS, settle
 from ppl_models.kernels.rows import Rows
-from ppl_models.kernels.spectrum import MOST_NEWTON_COLUMNS, Scatter, newton_uniquenesses
+from ppl_models.kernels.spectrum import Scatter
+from ppl_models.kernels.uniquenesses import MOST_NEWTON_COLUMNS, alternate, newton_uniquenesses
 from ppl_models.models.states import StateFamily, count_rows
 
-_START_ROWS = 4096
+_START_ROWS, _TURNS = 4096, 40
 
 
 def times(matrix: Tensor, vectors: Tensor) -> Tensor:
@@ -93,7 +94,9 @@ class Linear(StateFamily):
         return sums | {"log_likelihood": found.scores[..., 0, :] @ rows.weights}
 
     def _params(self, mean: np.ndarray, loadings: np.ndarray, noise: np.ndarray) -> Params:
-        values = zip(Factors._fields, (mean, loadings, np.log(noise)))
+        largest = np.abs(loadings / self.prior["scale"].numpy(force=True)[:, None]).argmax(0)
+        signs = np.copysign(1.0, loadings[largest, np.arange(len(largest))])
+        values = zip(Factors._fields, (mean, loadings * signs, np.log(noise)))
         return {name: torch.from_numpy(value[None].copy()).to(self.component.device) for name, value in values}
 
     def _noise_terms(self, scatter: Scatter) -> tuple[np.ndarray, np.ndarray]:
@@ -124,19 +127,18 @@ class Linear(StateFamily):
         if self.is_isotropic:
             return self._closed_form(scatter, rough=settings is None)
         (extra, least), units = self._noise_terms(scatter), scatter.sd**2
-        if scatter.covariance is None or len(units) > MOST_NEWTON_COLUMNS:
-            return Fit(self._given_noise(scatter, np.maximum(units / 2, least), rough=True), np.empty(0), False)
-        correlation, q = scatter.covariance / np.sqrt(units * units[:, None]), self.component.n_factors
+        q, constant = self.component.n_factors, 0.5 * len(units) * np.log(2 * np.pi)
+        tol, most = (1e-1, 5) if settings is None else (settings.tol, settings.max_iter)
+        has_newton = scatter.covariance is not None
+        if not has_newton or len(units) > MOST_NEWTON_COLUMNS:
+            noise, loadings, history, converged = alternate(scatter, q, extra, least, tol, min(most, _TURNS))
+            if converged or not has_newton or settings is None:
+                return Fit(self._params(scatter.mean, loadings, noise), history - constant, converged)
+        correlation = scatter.covariance / np.sqrt(units * units[:, None])
         left_by_others = 1 / np.linalg.inv(correlation + np.diag((extra + least) / units)).diagonal()
-        shares, history, converged = newton_uniquenesses(
-            correlation,
-            q,
-            extra / units,
-            least / units,
-            (1 - 0.5 * q / len(units)) * left_by_others,
-            *((1e-1, 20) if settings is None else (settings.tol, settings.max_iter)),
-        )
-        history -= 0.5 * np.log(2 * np.pi * units).sum()
+        start = (1 - 0.5 * q / len(units)) * left_by_others
+        shares, history, converged = newton_uniquenesses(correlation, q, extra / units, least / units, start, tol, most)
+        history -= constant + 0.5 * np.log(units).sum()
         return Fit(self._given_noise(scatter, shares * units, rough=False), history, converged)
 
     def starts(self, rows: Rows, numbers: range, rng: np.random.Generator) -> Params:
@@ -165,7 +167,9 @@ class Linear(StateFamily):
         return torch.from_numpy(matrix.copy()).to(self.component.device)
 
     def canonical(self, params: Params, rows: Rows) -> Params:
-        params = super().canonical(params, rows)
+        return self.rotated(super().canonical(params, rows))
+
+    def rotated(self, params: Params) -> Params:
         if self.rotation is None:
             return params
         turn = torch.from_numpy(settle(self.standardised(params), self.rotation)).to(self.component.device)

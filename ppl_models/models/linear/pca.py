@@ -56,21 +56,15 @@ class PCA(LinearModel):
         explained = self.explained_variance_
         return explained / (explained.sum() + (len(self.schema_.columns) - len(explained)) * self.noise_variance_)
 
-    @property
-    def _axes(self) -> Tensor:
+    def _projection(self) -> Tensor:
         return self._once("axes", lambda: principal_axes(only_state(self.params_))[0])
 
     def _codes(self, x: Tensor) -> Tensor:
-        codes = (x - self.params_["means"]) @ self._axes
-        return (
-            (self.family_.impute(self.params_, x) - self.params_["means"]) @ self._axes
-            if codes.isnan().any()
-            else codes
-        )
+        return (self.family_.impute(self.params_, x) - self.params_["means"]) @ self._projection()
 
     def _code_covariances(self, x: Tensor) -> Tensor:
         # A code is the projection of the row, so only its gaps are uncertain.
-        factors, axes, q = only_state(self.params_), self._axes, self.n_components_
+        factors, axes, q = only_state(self.params_), self._projection(), self.n_components_
         in_gaps = (x.isnan().to(x) @ (axes[:, :, None] * axes[:, None]).flatten(1)).unflatten(1, (q, q))
         reach = in_gaps @ (axes.T @ factors.loadings)
         return reach @ self._infer(x).covariances @ reach.mT + factors.noise[0] * in_gaps
