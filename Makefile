@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= first_call linear mixtures posteriors steps
+BENCHMARKS ?= first_call linear mixtures posteriors sequences steps
 
 .PHONY: demo test lint benchmark
 

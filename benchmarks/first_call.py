@@ -14,6 +14,8 @@ CALLS = {
     "`GaussianMixture.fit`": "ppl.GaussianMixture(2).fit(ppl.datasets.load_faithful())",
     "`Mixture.fit`, with gaps": "ppl.Mixture(3).fit(ppl.datasets.load_penguins())",
     "`FactorAnalysis.fit`": "ppl.FactorAnalysis(3).fit(ppl.datasets.load_abilities())",
+    "`HMM.fit`": "ppl.HMM(2, 'poisson').fit(ppl.datasets.load_earthquakes())",
+    "`MarkovChain.fit`": "ppl.MarkovChain(3).fit('abracadabra' * 9)",
 }
 PROGRAM = """
 import time

@@ -104,6 +104,7 @@ def verbs():
 
 if __name__ == "__main__":
     prepare()
+    ppl.PPCA(2).fit(simulate(300, 9, 2, gaps=0.2)).impute(simulate(9, 9, 2, gaps=0.2))  # compiles the kernels
     for name in sys.argv[1:] or ["factor_analysis", "pca", "gaps", "verbs"]:
         globals()[name]()
         print()

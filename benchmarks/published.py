@@ -54,6 +54,8 @@ def main():
     report(
         "Holzinger-Swineford, 3 factors", ppl.FactorAnalysis(3), ppl.datasets.load_abilities(), -3706.541, args.seeds
     )
+    for k, value in {2: -341.8787, 3: -328.5275, 4: -326.6749}.items():
+        report(f"Earthquakes, {k} states", ppl.HMM(k, "poisson"), ppl.datasets.load_earthquakes(), value, args.seeds)
     items = pd.read_csv(args.folder / "bfi.csv").iloc[:, :25]
     report("bfi, 2,436 complete rows, 5 factors", ppl.FactorAnalysis(5), items.dropna(), -98506.951, args.seeds)
     complete = ppl.FactorAnalysis(5, prior=None).fit(items.dropna()).score_samples(items).sum()

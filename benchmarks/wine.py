@@ -23,11 +23,13 @@ PUBLISHED = {"red": -10.19, "white": -10.73}
 
 def held_out(train, test):
     def fit(size, X):
-        return ppl.FactorMixture(*size, n_init=3, tol=1e-3, random_state=0, progress=False).fit(X)
+        return ppl.FactorMixture(*size, n_init=3, tol=3e-4, random_state=0, progress=False).fit(X)
 
     mean, sd, cut = train.mean(0), train.std(0), len(train) // 9
     train, test = np.random.default_rng(0).permutation((train - mean) / sd), (test - mean) / sd
-    size = max(itertools.product([8, 16, 32], [3, 6]), key=lambda size: fit(size, train[cut:]).score(train[:cut]))
+    size = max(
+        itertools.product([10, 20, 30, 45], [2, 4, 6]), key=lambda size: fit(size, train[cut:]).score(train[:cut])
+    )
     return fit(size, train).score(test)
 
 

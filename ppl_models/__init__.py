@@ -4,18 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppl_models.distributions.sequences import HiddenMarkov
     from ppl_models.inference.diagnosis import PosteriorWarning, diagnose
     from ppl_models.io import datasets
     from ppl_models.models.factor_mixture import FactorMixture
     from ppl_models.models.linear.factors import PPCA, FactorAnalysis
     from ppl_models.models.linear.pca import PCA
     from ppl_models.models.mixture import GaussianMixture, LatentClass, Mixture
+    from ppl_models.models.sequences.ar import AR
+    from ppl_models.models.sequences.hmm import HMM
+    from ppl_models.models.sequences.markov_chain import MarkovChain
     from ppl_models.models.single import Bernoulli, Categorical, Gaussian, JointTable
     from ppl_models.models.user import PyroModel
     from ppl_models.workflow.loading import load
 
 __version__ = "0.1.0.dev0"
 __all__ = [
+    "AR",
+    "HMM",
     "PCA",
     "PPCA",
     "Bernoulli",
@@ -24,8 +30,10 @@ __all__ = [
     "FactorMixture",
     "Gaussian",
     "GaussianMixture",
+    "HiddenMarkov",
     "JointTable",
     "LatentClass",
+    "MarkovChain",
     "Mixture",
     "PosteriorWarning",
     "PyroModel",
@@ -40,6 +48,10 @@ _HOMES = {
     "models.factor_mixture": ["FactorMixture"],
     "models.linear.factors": ["PPCA", "FactorAnalysis"],
     "models.linear.pca": ["PCA"],
+    "distributions.sequences": ["HiddenMarkov"],
+    "models.sequences.ar": ["AR"],
+    "models.sequences.hmm": ["HMM"],
+    "models.sequences.markov_chain": ["MarkovChain"],
     "models.user": ["PyroModel"],
     "models.mixture": ["GaussianMixture", "LatentClass", "Mixture"],
     "models.single": ["Bernoulli", "Categorical", "Gaussian", "JointTable"],

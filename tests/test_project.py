@@ -62,6 +62,7 @@ def test_users_text_stays_text():
         ("iris", (150, 5), 0),
         ("election", (944, 8), 0),
         ("abilities", (301, 9), 0),
+        ("earthquakes", (107,), 0),
         ("digits", (1797, 65), 0),
     ],
 )

@@ -65,13 +65,13 @@ CASES = {
 
 
 def new(name, **options):
-    model = CASES[name].model
+    model = (CASES | SEQUENCE_CASES)[name].model
     return type(model)(**model.get_params() | {"random_state": 0} | options)
 
 
 @cache
 def fitted(name):
-    return new(name).fit(CASES[name].data())
+    return new(name).fit((CASES | SEQUENCE_CASES)[name].data())
 
 
 def whole_space(model):
@@ -87,3 +87,40 @@ def whole_space(model):
         else:
             axes[column.name] = column.categories or range(26)
     return pd.DataFrame(itertools.product(*axes.values()), columns=list(axes)), volume
+
+
+class Story(NamedTuple):
+    """A sequence model, and the columns of ``series`` that it takes."""
+
+    model: Any
+    columns: Any
+
+    def data(self, **options):
+        return [frame[self.columns].copy() for frame in series(**options)]
+
+
+@cache
+def series(lengths=(1, 2, 90, 150, 57), gaps=0.1, seed=0):
+    """Frames whose rows come from two regimes that last."""
+    rng, frames = np.random.default_rng(seed), []
+    pool = table(n=4 * sum(lengths) + 50, gaps=0, seed=seed)
+    pools = [pool[(pool["depth"] > 10.75) == regime] for regime in (False, True)]
+    for length in lengths:
+        regimes = (rng.integers(2) + (rng.random(length) < 0.12).cumsum()) % 2
+        frame = pd.DataFrame([pools[regime].iloc[rng.integers(len(pools[regime]))] for regime in regimes])
+        frame = frame.infer_objects().set_axis(pd.date_range("2020-01-01", periods=length))
+        frames.append(frame.mask(rng.random(frame.shape) < gaps))
+    return frames
+
+
+SEQUENCE_CASES = {
+    "MarkovChain": Story(ppl.MarkovChain(2), "colour"),
+    "MarkovChain-positions": Story(ppl.MarkovChain(1, homogeneous=False), "coin"),
+    "AR": Story(ppl.AR(2), "height"),
+    "AR-two": Story(ppl.AR(1), NUMBERS),
+    "HMM-gaussian": Story(ppl.HMM(2, "gaussian"), NUMBERS),
+    "HMM-tied": Story(ppl.HMM(2, "gaussian", "tied"), "height"),
+    "HMM-poisson": Story(ppl.HMM(2, "poisson"), "visits"),
+    "HMM-bernoulli": Story(ppl.HMM(2, "bernoulli"), ["coin", "flag"]),
+    "HMM-mixed": Story(ppl.HMM(2, covariance_type="diag", allowed_starts=[1, 0]), ["colour", "height"]),
+}

@@ -154,6 +154,10 @@ class Component(ABC):
     def denoise(self, params: Params, noise: Tensor, x: Tensor, weights: Tensor) -> Tensor:
         """The expected clean rows behind the noisy ``x``."""
 
+    def marginals(self, params: Params) -> dict[Any, Any]:
+        """For each column that is not a category, its K distributions as one of SciPy's."""
+        return {}
+
     # Users' terms
 
     @abstractmethod

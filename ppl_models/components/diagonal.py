@@ -132,6 +132,9 @@ class DiagonalGaussian(GaussianColumns):
         draws = params["means"][states] + (params["log_variances"] / 2).exp()[states] * normal(x.shape, x, rng)
         return torch.where(x.isnan(), draws, x)
 
+    def variances(self, params: Params) -> Tensor:
+        return params["log_variances"].exp()
+
     def corrupt(self, params: Params, noise: Tensor) -> Params:
         return {"means": params["means"], "log_variances": (params["log_variances"].exp() + noise.square()).log()}
 

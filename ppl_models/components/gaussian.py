@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyro.distributions as dist
 import torch
+from scipy import stats
 from torch import Tensor
 
 from ppl_models.components.base import MOST_PARAMETERS, Component, Params, Quantity, as_parameter, require
@@ -122,6 +123,17 @@ class GaussianColumns(Component):
         weights = log_weight(candidates, wider - scatter).masked_fill(~allowed(candidates), -torch.inf)
         picks = (weights + torch.from_numpy(rng.gumbel(size=tuple(weights.shape))).to(weights)).argmax(0, keepdim=True)
         return new.where(inside, candidates.take_along_dim(picks, 0)[0]), {"held": ~inside & (picks[0] == 0)}
+
+    def variances(self, params: Params) -> Tensor:
+        """Of the columns in each state, in a shape that broadcasts to the means'."""
+        raise NotImplementedError
+
+    def marginals(self, params: Params) -> dict[Any, Any]:
+        means, sds = (
+            params["means"].numpy(force=True),
+            self.variances(params).sqrt().expand_as(params["means"]).numpy(force=True),
+        )
+        return dict(zip(self.names, map(stats.norm, means.T, sds.T)))
 
     def features(self, x: Tensor) -> Tensor:
         return (x - x.nanmean(0).nan_to_num()) / self.prior["scale"]
@@ -302,6 +314,9 @@ class FullGaussian(GaussianColumns):
             filled = gaussian.fill(x, torch.ones_like(share)[None], mean[None], root[None])
             out += share[:, None] * (filled - (filled - mean) @ root @ root.T * noise.square())
         return out
+
+    def variances(self, params: Params) -> Tensor:
+        return gaussian.covariances_of(params["roots"]).diagonal(dim1=-2, dim2=-1)
 
     def quantities(self, params: Params) -> dict[str, Quantity]:
         covariances = gaussian.covariances_of(params["roots"])

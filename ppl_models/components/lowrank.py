@@ -275,6 +275,9 @@ class LowRankGaussian(DiagonalGaussian):
             out[own] = factors.decode(codes) + noise
         return out.where(x.isnan(), x)
 
+    def variances(self, params: Params) -> Tensor:
+        return super().variances(params) + params["loadings"].square().sum(-1)
+
     def corrupt(self, params: Params, noise: Tensor) -> Params:
         return super().corrupt(params, noise) | {"loadings": params["loadings"]}
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyro.distributions as dist
 import torch
+from scipy import stats
 from torch import Tensor
 
 from ppl_models.components.base import Component, Params, Quantity, as_parameter, keep_where_empty, require
@@ -92,6 +93,9 @@ class PoissonColumns(Component):
 
     def denoise(self, params: Params, noise: Tensor, x: Tensor, weights: Tensor) -> Tensor:
         return self.impute(params, x, weights)
+
+    def marginals(self, params: Params) -> dict[Any, Any]:
+        return dict(zip(self.names, map(stats.poisson, params["log_rates"].exp().numpy(force=True).T)))
 
     def quantities(self, params: Params) -> dict[str, Quantity]:
         return {"rates": Quantity(params["log_rates"].exp(), {"component": None, "count_column": self.names})}

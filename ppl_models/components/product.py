@@ -126,6 +126,9 @@ class Product(Component):
     def denoise(self, params: Params, noise: Tensor, x: Tensor, weights: Tensor) -> Tensor:
         return self._join(x, lambda part, cells, positions: part.denoise(params, noise[positions], cells, weights))
 
+    def marginals(self, params: Params) -> dict[Any, Any]:
+        return _merge(part.marginals(params) for part in self.parts)
+
     def quantities(self, params: Params) -> dict[str, Quantity]:
         return _merge(part.quantities(params) for part in self.parts)
 

@@ -10,7 +10,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from ppl_models.distributions.supports import Loadings, Simplices, Support
+from ppl_models.distributions.supports import Loadings, Simplices, SparseSimplices, Support
 from ppl_models.kernels import gaussian, noise
 from ppl_models.kernels.categorical import Layout
 
@@ -150,3 +150,23 @@ class Dirichlets(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         normaliser = self.layout.sums(self.concentration).lgamma().sum(-1) - self.concentration.lgamma().sum(-1)
         return torch.xlogy(self.concentration - 1, value).sum(-1) + normaliser
+
+
+class SparseDirichlet(TorchDistribution):
+    """A Dirichlet distribution along the last axis, over only the entries that ``support`` allows."""
+
+    arg_constraints: ClassVar[dict] = {}
+
+    def __init__(self, concentration: Tensor, support: SparseSimplices) -> None:
+        self._support, self.packed = support, Dirichlets(concentration[support.allowed], support.packed.layout)
+        super().__init__(torch.Size(), concentration.shape, validate_args=False)
+
+    @property
+    def support(self) -> SparseSimplices:
+        return self._support
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self._support.unpack(self.packed.sample(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.packed.log_prob(value[..., self._support.allowed])

@@ -58,6 +58,7 @@ class Choice(dist.Categorical):
 class _Row(TorchDistribution):
     arg_constraints: ClassVar[dict] = {}
     support = constraints.dependent(event_dim=1)
+    takes_gaps = True
 
     def __init__(self, batch_shape: Sequence[int], width: int) -> None:
         super().__init__(torch.Size(batch_shape), torch.Size([width]), validate_args=False)

@@ -147,6 +147,37 @@ class Simplices(Support):
         return (*shape[:-1], len(self.reference))
 
 
+class SparseSimplices(Support):
+    """Probability vectors along the last axis of ``allowed``, which are zero wherever that is false."""
+
+    def __init__(self, allowed: Tensor) -> None:
+        self.allowed, self.event_dim = allowed, allowed.dim()
+        self.packed = Simplices(Layout(allowed.sum(-1).reshape(-1).tolist(), allowed.device))
+
+    def unpack(self, entries: Tensor) -> Tensor:
+        out = entries.new_zeros(*entries.shape[:-1], *self.allowed.shape)
+        out[..., self.allowed] = entries
+        return out
+
+    def check(self, value: Tensor) -> Tensor:
+        return self.packed.check(value[..., self.allowed]) & (value[..., ~self.allowed] == 0).all(-1)
+
+    def constrain(self, free: Tensor) -> Tensor:
+        return self.unpack(self.packed.constrain(free))
+
+    def release(self, value: Tensor) -> Tensor:
+        return self.packed.release(value[..., self.allowed])
+
+    def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor:
+        return self.packed.log_jacobian(free, value[..., self.allowed])
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[: -self.event_dim], len(self.packed.moving))
+
+    def value_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], *self.allowed.shape)
+
+
 class Precisions(Support):
     """Positive precisions whose standard deviations are at least ``floor``."""
 
@@ -237,6 +268,6 @@ class PrecisionMatrices(Support):
         return (*shape[:-1], *self.units.shape)
 
 
-for _support in (Located, Loadings, Simplices, Precisions, Variances, PrecisionMatrices):
+for _support in (Located, Loadings, Simplices, SparseSimplices, Precisions, Variances, PrecisionMatrices):
     biject_to.register(_support, _Onto)
     transform_to.register(_support, _Onto)

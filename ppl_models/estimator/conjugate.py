@@ -1,7 +1,6 @@
 """The estimator for families with closed-form steps: EM or SVI to fit, and any of the three samplers."""
 
 import warnings
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -30,7 +29,7 @@ from ppl_models.kernels.rows import Rows
 
 @dataclass(eq=False, repr=False)
 class ConjugateEstimator(Estimator):
-    """A model supplies ``_kinds`` and ``_family``."""
+    """A model supplies ``_kinds``, and either ``_family`` or the two methods that call it."""
 
     _: KW_ONLY
     guide: Any = None
@@ -41,11 +40,17 @@ class ConjugateEstimator(Estimator):
         assert isinstance(self.family_, ConjugateFamily)
         return self.family_
 
-    @abstractmethod
     def _family(
         self, columns: tuple[Column, ...], device: torch.device, prior: Callable[[Any], Params]
     ) -> ConjugateFamily:
         """Build the family. ``prior`` maps its ``weak_prior`` function to the hyperparameters that it should hold."""
+        raise NotImplementedError
+
+    def _family_for(self, schema: Schema, rows: Rows) -> ConjugateFamily:
+        return self._family(schema.columns, rows.x.device, lambda weak: checks.override_prior(weak(rows), self.prior))
+
+    def _saved_family(self, schema: Schema, tensors: Params) -> ConjugateFamily:
+        return self._family(schema.columns, checks.usable_device(self.device), lambda _: group(tensors, "prior"))
 
     def _labels(self, y: Table | None) -> tuple[Tensor | None, dict[str, Any]]:
         """The rows' known states, and fitted attributes that describe them."""
@@ -64,7 +69,7 @@ class ConjugateEstimator(Estimator):
     ) -> tuple[Learned, Rows]:
         device, (labels, attributes) = checks.usable_device(self.device), self._labels(given.y)
         rows = given.rows(x, labels).merged().to(device)
-        family = self._family(schema.columns, device, lambda weak: checks.override_prior(weak(rows), self.prior))
+        family = self._family_for(schema, rows)
         fit = self._run(family, rows, settings, rng)
         return Learned(family, fit, attributes | self._review(family, fit.params, rows)), rows
 
@@ -109,14 +114,17 @@ class ConjugateEstimator(Estimator):
         with isolated(rng, self._device):
             yield partial(self._conjugate.story, x)
 
+    def _evidence(self) -> dict[str, Params]:
+        """What else the model has drawn from its training data."""
+        return {"calibration": self._calibrated()._asdict()}
+
     def _tensors(self) -> dict[str, Params]:
         guide = self._conjugate.user_guide
-        saved = {"prior": self._conjugate.prior, "calibration": self._calibrated()._asdict()}
+        saved = {"prior": self._conjugate.prior, **self._evidence()}
         return saved if guide is None else saved | {"guide": guide.state()}
 
     def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> ConjugateFamily:
-        family = self._family(schema.columns, checks.usable_device(self.device), lambda _: group(tensors, "prior"))
-        params = group(tensors, "params")
+        family, params = self._saved_family(schema, tensors), group(tensors, "params")
         # The compiled kernels trust shapes, so these are checked even though the checksum holds.
         found = {name: (value.shape, value.dtype) for name, value in params.items()}
         if found != {name: (shape, torch.float64) for name, shape in family.shapes.items()}:

@@ -4,7 +4,7 @@ import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -23,6 +23,7 @@ from ppl_models.io.schema import Schema, encode
 from ppl_models.io.tables import Table, as_table, take_rows
 from ppl_models.kernels.chunks import fill_chunks
 from ppl_models.kernels.rows import Rows
+from ppl_models.kernels.sequences import SequenceRows, Sequences
 
 _ROWS_PER_PARAMETER = 20  # with this many, training rows score like new ones
 
@@ -34,8 +35,11 @@ class Given(NamedTuple):
     y: Table | None
     weights: np.ndarray | None
 
-    def rows(self, x: Tensor, labels: Tensor | None = None) -> Rows:
-        return Rows(x, torch.from_numpy(np.ones(len(x)) if self.weights is None else self.weights), labels)
+    def rows(self, x: Tensor | Sequences, labels: Tensor | None = None) -> Rows:
+        weights = torch.from_numpy(np.ones(len(x)) if self.weights is None else self.weights)
+        return (
+            SequenceRows(replace(x, states=labels), weights) if isinstance(x, Sequences) else Rows(x, weights, labels)
+        )
 
 
 class Learned(NamedTuple):
@@ -49,7 +53,7 @@ class Learned(NamedTuple):
 class Fittable(DensityMixin, BaseEstimator, ABC):
     """The state behind the verbs. A model supplies ``_kinds`` and ``_learn``."""
 
-    _kinds: ClassVar[tuple[str, ...]]  # the column types that the model takes
+    _kinds: ClassVar[Any]  # the column types that the model takes
     _methods: ClassVar[tuple] = ("em", "svi")
     _uses_y: ClassVar[bool] = False
 
@@ -96,6 +100,10 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
     def _table(self, X: Any) -> Table:
         return as_table(X)
 
+    def _grouped(self, table: Table, cells: Tensor) -> Any:
+        """The encoded cells, as the family takes them."""
+        return cells
+
     def _given(self, X: Any, y: Any = None, sample_weight: Any = None) -> Given:
         table, labels = self._table(X), self._table(y) if y is not None and self._uses_y else None
         if not table.n:
@@ -125,7 +133,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         for j in np.flatnonzero(np.isnan(x.numpy()[:100]).all(0)):
             if x[:, j].isnan().all():
                 raise empty_column(schema.columns[j].name)
-        learned, rows = self._learn(given, schema, x, settings, rng)
+        learned, rows = self._learn(given, schema, self._grouped(given.table, x), settings, rng)
         self._adopt(schema, learned, rng)
         self._keep_for_calibration(rows, x)
         if settings.tol and not self.converged_:
@@ -177,11 +185,11 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
             self._cached[name] = compute()
         return self._cached[name]
 
-    def _read(self, X: Any, without: int | None = None) -> tuple[Table, dict[int, Column], Tensor]:
+    def _read(self, X: Any, without: int | None = None) -> tuple[Table, dict[int, Column], Any]:
         self._check_fitted()
         table = self._table(X)
         columns = self.schema_.locate(table, type(self).__name__, without)
-        return table, columns, encode(table, columns)
+        return table, columns, self._grouped(table, encode(table, columns))
 
     def _by_chunk(self, x: Tensor, shape: tuple[int, ...], function: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """Apply ``function`` to each chunk of the rows, for a result of ``shape`` for each row, on the CPU."""
@@ -189,7 +197,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         parts = self.family_.chunks(len(x)) if len(x) else []
         return fill_chunks(out, lambda part: function(x[part].to(device), part), parts)
 
-    def _observe(self, X: Any, y: Any) -> Tensor:
+    def _observe(self, X: Any, y: Any) -> Any:
         """The cells that the story observes. A conditional model adds those of ``y``."""
         return self._read(X)[2]
 

@@ -36,7 +36,7 @@ class Inspectable(RowVerbs):
         if None in axes.values() and states is None:
             values = values.squeeze(-len(axes))
             del axes["component"]
-        return Variable(values, {dim: labels or states or [] for dim, labels in axes.items()})
+        return Variable(values, {dim: (states or []) if labels is None else labels for dim, labels in axes.items()})
 
     def _variables(self, params: Params) -> dict[str, Variable]:
         return {name: self._variable(quantity) for name, quantity in self.family_.quantities(params).items()}

@@ -32,7 +32,7 @@ def check_size(numbers: int, request: Request) -> None:
         raise ValueError(f"These draws need {size:,} numbers, and the limit is {MOST_DRAWN:,}. Ask for fewer.")
 
 
-def _in_units(cells: Tensor, columns: Sequence[Column]) -> np.ndarray:
+def in_units(cells: Tensor, columns: Sequence[Column]) -> np.ndarray:
     """Numeric categories as their values. Other categories keep their numbers, which the attributes explain."""
     values = cells.numpy()
     for j, column in enumerate(columns):
@@ -45,8 +45,8 @@ def _in_units(cells: Tensor, columns: Sequence[Column]) -> np.ndarray:
 class _Subset:
     """As many draws and rows as ``most`` pairs of them allow. Draws are thinned first, down to ``least`` a chain."""
 
-    def __init__(self, draws: Params, shape: tuple[int, int], given: Given, most: int, least: int) -> None:
-        weights = given.rows(torch.empty(given.table.n, 0)).weights
+    def __init__(self, draws: Params, shape: tuple[int, int], given: Given, x: Tensor, most: int, least: int) -> None:
+        weights = given.rows(x).weights
         weights = weights if (weights % 1 == 0).all() else torch.ones_like(weights)
         n, (chains, length) = round(float(weights.sum())), shape
         step = -(-length // max(most // (chains * n), least))
@@ -73,24 +73,27 @@ class Bayesian(Inspectable):
         """The observed variables, from an array whose last axis is the columns and whose others are ``axes``."""
         return {"x": Variable(values, axes | {"column": [column.name for column in self._columns]})}
 
+    def _observed(self, given: Given, x: Tensor) -> dict[str, Variable]:
+        seen = _Subset({}, (1, 1), given, x, max(len(x), MOST_REPLICATED // x.shape[1]), 1)
+        return self._cells(in_units(x[seen.rows].cpu(), self._columns), {"row": seen.labels})
+
     def _replicas(
         self, draws: Params, shape: tuple[int, int], given: Given, x: Tensor, rng: np.random.Generator
     ) -> dict:
-        subset = _Subset(draws, shape, given, MOST_REPLICATED // x.shape[1], 5)
+        subset = _Subset(draws, shape, given, x, MOST_REPLICATED // x.shape[1], 5)
         cells = self.family_.replicate(subset.draws, x, subset.rows, rng).unflatten(0, subset.shape)
-        return self._cells(_in_units(cells, self._columns), subset.axes | {"row": subset.labels})
+        return self._cells(in_units(cells, self._columns), subset.axes | {"row": subset.labels})
 
     def _groups(
         self, found: Draws, given: Given, x: Tensor, rng: np.random.Generator
     ) -> dict[str, dict[str, Variable]]:
         chains, length = next(iter(found.params.values())).shape[:2]
-        scored = _Subset(found.params, (chains, length), given, self._most_scored(len(x)), 200 // chains)
+        scored = _Subset(found.params, (chains, length), given, x, self._most_scored(len(x)), 200 // chains)
         if scored.is_partial:
             message = f"log_likelihood holds only {len(scored.rows):,} evenly spaced rows, so its totals are for those."
             warnings.warn(message, stacklevel=3)
         scores = self.family_.log_likelihoods(scored.draws, x, scored.rows).unflatten(0, scored.shape)
-        seen = _Subset({}, (1, 1), given, max(len(x), MOST_REPLICATED // x.shape[1]), 1)
-        observed = self._cells(_in_units(x[seen.rows].cpu(), self._columns), {"row": seen.labels})
+        observed = self._observed(given, x)
         drawn = self.family_.prior_draws(min(_PRIOR_DRAWS, chains * length), x, rng)
         n_prior, prior = count(drawn), select(drawn, None)
         return {

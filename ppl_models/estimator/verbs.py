@@ -27,7 +27,7 @@ class RowVerbs(Fittable):
         self._check_fitted()
         return self._rng if random_state is None else make_rng(random_state)
 
-    def _scores(self, params: Params, x: Tensor) -> Tensor:
+    def _scores(self, params: Params, x: Any) -> Tensor:
         return self._by_chunk(x, (), lambda rows, _: self.family_.log_prob(params, rows))
 
     def score_samples(self, X: Any, y: Any = None) -> np.ndarray:
@@ -59,7 +59,7 @@ class RowVerbs(Fittable):
         total, n = self._total(X, y, sample_weight)
         return -2 * total + self.n_parameters_ * math.log(n)
 
-    def _draw_gaps(self, x: Tensor, rng: np.random.Generator) -> Tensor:
+    def _draw_gaps(self, x: Any, rng: np.random.Generator) -> Tensor:
         seed = int(rng.integers(2**62))
 
         def draw(rows: Tensor, part: slice) -> Tensor:
@@ -138,13 +138,18 @@ class RowVerbs(Fittable):
                 f"target must be a categorical column, but {target!r} is numeric. Use impute to predict it."
             )
         table, _, others = self._read(X, without=j)
-        x = torch.cat([others[:, :j], others.new_zeros(table.n, 1), others[:, j:]], 1)
+        return table, self._target_probabilities(others, j), column
+
+    def _target_probabilities(self, others: Tensor, j: int) -> Tensor:
+        x, size = (
+            torch.cat([others[:, :j], others.new_zeros(len(others), 1), others[:, j:]], 1),
+            len(self.schema_.columns[j].categories),
+        )
         joint = torch.stack(
-            [self._scores(self.params_, x.index_fill_(1, torch.tensor([j]), c)) for c in range(len(column.categories))],
-            1,
+            [self._scores(self.params_, x.index_fill_(1, torch.tensor([j]), c)) for c in range(size)], 1
         )
         check_possible(joint.amax(1))
-        return table, joint.softmax(1), column
+        return joint.softmax(1)
 
     def _predict_target_proba(self, X: Any, target: Any) -> Any:
         table, probabilities, column = self._class_probabilities(X, target)

@@ -51,7 +51,7 @@ def fit_normal(
     def rates(name: str, leaf: Tensor) -> float:
         return _RATE if name.startswith(guide.prefix) else rate(name, leaf)
 
-    history, converged = train(loss, minibatches(rows, size, rng), rows.total, settings, rates)
+    history, converged = train(loss, minibatches(rows, size, rng), rows.amount, settings, rates)
     centre, spread = guide.moments()
     return Approximation(centre.detach(), spread.detach(), history, converged)
 

@@ -42,7 +42,7 @@ def _step(family: ConjugateFamily, params: Params, rows: Rows, total: float) -> 
 
     n = count(params)
     groups = -(-n * family.size // _GROUP_NUMBERS)
-    if n * rows.n * family.row_cost > WORTH_A_THREAD:
+    if n * rows.steps * family.row_cost > WORTH_A_THREAD:
         groups += groups % 2
     if min(n, groups) == 1 or not rows.x.is_cpu:
         objective, after = run(params)
@@ -83,7 +83,7 @@ class _Climb:
     next_cull: int
 
     def __init__(self, family: ConjugateFamily, rows: Rows, settings: Settings, bar: Any) -> None:
-        self.family, self.rows, self.total, self.settings, self.bar = family, rows, rows.total, settings, bar
+        self.family, self.rows, self.total, self.settings, self.bar = family, rows, rows.amount, settings, bar
 
     def _pass(self, params: Params) -> _Pass:
         self.bar.update()
@@ -165,26 +165,26 @@ def _best(fits: Iterator[Fit]) -> Fit:
 
 def search_rows(rows: Rows, rng: np.random.Generator) -> Rows:
     """The rows on which restarts compete."""
-    return rows.sample(_SEARCH_ROWS, rng) if rows.n > 2 * _SEARCH_ROWS else rows
+    return rows.sample(_SEARCH_ROWS, rng) if rows.steps > 2 * _SEARCH_ROWS else rows
 
 
 def count_restarts(family: ConjugateFamily, rows: Rows, n_init: int | None) -> int:
     """By default a small problem gets 64 restarts, and a large one as few as 3."""
     if not family.has_local_optima:
         return 1
-    cost = min(rows.n, 2 * _SEARCH_ROWS) * family.row_cost + 100 * family.size
+    cost = min(rows.steps, 2 * _SEARCH_ROWS) * family.row_cost + 100 * family.size
     return n_init or int(np.clip(_SEARCH_COST / 16 / cost, 3 if cost > _SEARCH_COST else 9, 64))
 
 
 def objective(family: ConjugateFamily, params: Params, rows: Rows) -> float:
     """The log-likelihood plus the log prior, per row."""
-    return float(_step(family, select(params, None), rows, rows.total).objective[0])
+    return float(_step(family, select(params, None), rows, rows.amount).objective[0])
 
 
 def most_promising(family: ConjugateFamily, starts: Params, rows: Rows) -> int:
     """Which of the starting points is ahead after a short run."""
     for _ in range(_FIRST_CULL if family.has_local_optima else 1):
-        reached, starts = _step(family, starts, rows, rows.total)
+        reached, starts = _step(family, starts, rows, rows.amount)
     return int(reached.argmax())
 
 
@@ -218,13 +218,13 @@ def rival_modes(
     """The distinct modes that could matter to the posterior, best first: the fitted one, and any a search finds."""
     settings = Settings(None, max_iter=500, tol=1e-6, batch_size=rows.n, progress=progress)
     fits = [climb(family, fitted, rows, settings)]
-    if family.has_local_optima and rows.n <= 2 * _SEARCH_ROWS:  # with more rows, a near tie is too unlikely
+    if family.has_local_optima and rows.steps <= 2 * _SEARCH_ROWS:  # with more rows, a near tie is too unlikely
         fits += _race(family, rows, min(16, count_restarts(family, rows, None)), settings, rng)
     modes: list[Params] = []
     seen: list[torch.Tensor] = []
     top, probes = max(fit.history[-1] for fit in fits), rows.sample(256, rng).x
     for fit in sorted(fits, key=lambda fit: -fit.history[-1]):
-        if (top - fit.history[-1]) * rows.total < RIVAL_NATS:
+        if (top - fit.history[-1]) * rows.amount < RIVAL_NATS:
             scores = family.log_prob(fit.params, probes)  # these ignore the order of the states
             if all((scores - other).abs().mean() > 0.02 for other in seen):
                 modes.append(fit.params)

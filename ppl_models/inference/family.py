@@ -60,7 +60,7 @@ class Family(ABC):
         """Run the story forwards with its global sites fixed."""
 
     @abstractmethod
-    def log_prob(self, params: Params, x: Tensor) -> Tensor:
+    def log_prob(self, params: Params, x: Any) -> Tensor:
         """log p(observed cells), shape (N,)."""
 
     @abstractmethod

@@ -38,7 +38,7 @@ class PointGuide:
     def at(cls, story: Callable, sites: Params, prefix: str) -> "PointGuide":
         return cls(FreeSpace({name: prior.support for name, prior in site_priors(story, sites).items()}, sites), prefix)
 
-    def __call__(self, x: Tensor | None = None, y: Tensor | None = None, n: int | None = None) -> Params:
+    def __call__(self, *args: Any, **kwargs: Any) -> Params:
         sites = {}
         for name, start in self.space.free.items():
             value = self.space.transforms[name](pyro.param(f"{self.prefix}.{name}", start.clone))
@@ -83,7 +83,7 @@ class NormalGuide:
         factor = torch.diag(scale) + self._param("mixing", self.spread).tril(-1) / len(scale) ** 0.5
         return self.centre + self.spread @ shift, self.spread @ factor
 
-    def __call__(self, x: Tensor | None = None, y: Tensor | None = None, n: int | None = None) -> Params:
+    def __call__(self, *args: Any, **kwargs: Any) -> Params:
         vector = pyro.sample("free_sites", normal(*self.moments()), infer={"is_auxiliary": True})
         sites, log_jacobian = self.space.constrain(vector)
         return {name: self.emit(name, value, -log_jacobian / len(sites)) for name, value in sites.items()}

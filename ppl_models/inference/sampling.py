@@ -38,7 +38,7 @@ def _by_gradients(
     with isolated(rng, rows.x.device), pyro.validation_enabled(False):
         target = collapsed_target(family, select(modes, 0))
         # A mode on the edge of its support lies far out in the free space, where the posterior has no mass.
-        inwards = min(0.5, 1 / rows.total)
+        inwards = min(0.5, 1 / rows.amount)
         centres = [target.space.release(family.sites(select(modes, i)), inwards) for i in range(request.chains)]
         spread = target.spread(centres[0], rows.sample(SVI_BATCH, rng), rng)
         if request.method == "svi":

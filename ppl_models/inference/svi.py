@@ -51,7 +51,7 @@ def adopt_guide(family: ConjugateFamily, guide: Any, start: Params) -> UserCode:
 
 
 def _call(function: Callable, batch: Rows) -> Any:
-    return function(batch.x) if batch.labels is None else function(batch.x, batch.labels)
+    return function(*batch.arguments())
 
 
 def guide_draws(guide: Callable[[], Any], names: list[str], n: int) -> tuple[Params, Tensor]:
@@ -63,7 +63,7 @@ def guide_draws(guide: Callable[[], Any], names: list[str], n: int) -> tuple[Par
             counted = [site for name, site in sites.items() if name in names or site["infer"].get("is_auxiliary")]
             draws.append({name: sites[name]["value"] for name in names})
             densities.append(sum(float(site["fn"].log_prob(site["value"]).sum()) for site in counted))
-    return stack(draws), torch.tensor(densities, dtype=torch.float64)
+        return stack(draws), torch.tensor(densities, dtype=torch.float64)
 
 
 def _fit_one(
@@ -87,7 +87,7 @@ def _fit_one(
         def step_loss(batch: Rows) -> Tensor:
             return _call(loss, batch) if mirrored is None else (_call(loss, batch) + _call(loss, batch)) / 2
 
-        history, converged = train(step_loss, batches, rows.total, settings, lambda *_: _RATE)
+        history, converged = train(step_loss, batches, rows.amount, settings, lambda *_: _RATE)
         draws, _ = guide_draws(on_a_batch, list(sites), 1 if guide is None else _GUIDE_DRAWS)
         code.remember()
         params = family.params_from({name: value.double().mean(0) for name, value in draws.items()})

@@ -47,6 +47,11 @@ def load_abilities() -> pd.DataFrame:
     return _load("abilities.csv")
 
 
+def load_earthquakes() -> pd.Series:
+    """The number of earthquakes of magnitude 7 or more in each year from 1900 to 2006."""
+    return _load("earthquakes.csv").set_index("year")["earthquakes"]
+
+
 def load_digits() -> pd.DataFrame:
     """1,797 handwritten digits of 8 by 8 pixels, with grey levels from 0 to 16, and the column ``digit``."""
     from sklearn import datasets

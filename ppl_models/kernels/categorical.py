@@ -17,9 +17,9 @@ from ppl_models.kernels.compiled import categorical as compiled
 class Layout:
     """Where each column's categories lie along the shared axis."""
 
-    def __init__(self, sizes: Sequence[int], device: torch.device | str = "cpu") -> None:
+    def __init__(self, sizes: Sequence[int] | np.ndarray, device: torch.device | str = "cpu") -> None:
         self.sizes = list(sizes)
-        self.starts = torch.tensor(np.cumsum([0, *sizes]), device=device)  # (D + 1,)
+        self.starts = torch.tensor(np.concatenate([[0], np.cumsum(sizes)]), device=device)  # (D + 1,)
         self.column = torch.tensor(np.repeat(np.arange(len(sizes)), sizes), device=device)  # (C,)
         self.size = self.starts.diff()[self.column].double()  # (C,): categories in each entry's column
 

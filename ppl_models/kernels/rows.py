@@ -1,6 +1,6 @@
 """The data that an engine fits: weighted rows, some of which may have a known state."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ _MOST_SORTED = 2**13  # cells
 
 
 class Rows(NamedTuple):
-    x: Tensor  # (N, D) float64, NaN for a gap
+    x: Any  # a tensor (N, D) of float64 with NaN for a gap; in ``SequenceRows``, N sequences
     weights: Tensor  # (N,), positive: how many times each row counts
     labels: Tensor | None = None  # (N,) float64: the row's state, or NaN
 
@@ -26,11 +26,27 @@ class Rows(NamedTuple):
     def total(self) -> float:
         return float(self.weights.sum())
 
+    @property
+    def steps(self) -> int:
+        """The work that a pass takes, in rows."""
+        return self.n
+
+    @property
+    def amount(self) -> float:
+        """``steps``, weighted. Objectives and tolerances are measured per unit of it."""
+        return self.total
+
+    def arguments(self) -> tuple[Tensor, ...]:
+        """What a story takes."""
+        return (self.x,) if self.labels is None else (self.x, self.labels)
+
     def take(self, index: slice | Tensor) -> "Rows":
-        return Rows(self.x[index], self.weights[index], None if self.labels is None else self.labels[index])
+        return type(self)(self.x[index], self.weights[index], None if self.labels is None else self.labels[index])
 
     def to(self, device: torch.device | str) -> "Rows":
-        return Rows(self.x.to(device), self.weights.to(device), None if self.labels is None else self.labels.to(device))
+        return type(self)(
+            self.x.to(device), self.weights.to(device), None if self.labels is None else self.labels.to(device)
+        )
 
     def merged(self) -> "Rows":
         """Merge equal rows, if few are distinct, and order a small table by content.

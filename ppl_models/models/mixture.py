@@ -1,32 +1,31 @@
 """Mixtures: each row picks a component, then is drawn from it."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import pyro
 import pyro.distributions as dist
-import torch
-from sklearn.base import TransformerMixin
 from torch import Tensor
 
 from ppl_models.components.base import Component, Params, Quantity, as_parameter, as_probabilities, require
-from ppl_models.components.product import component_for
 from ppl_models.distributions.rows import Choice
-from ppl_models.estimator import checks
-from ppl_models.estimator.labels import encode_labels, name_states
-from ppl_models.inference.family import ConjugateFamily, select
+from ppl_models.inference.family import ConjugateFamily
 from ppl_models.io.columns import Column
-from ppl_models.io.tables import Table, as_table
-from ppl_models.kernels.alignment import best_orders, probe_rows, reorder
+from ppl_models.kernels.alignment import reorder
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.mixing import log_ratio
 from ppl_models.kernels.noise import gamma
 from ppl_models.kernels.rows import Rows
-from ppl_models.models.states import StateFamily, StateModel, categorical_columns, count_rows, name_columns
+from ppl_models.models.hidden_state import HiddenStateModel
+from ppl_models.models.states import (
+    StateFamily,
+    categorical_columns,
+    count_rows,
+    mixed_columns,
+    name_columns,
+)
 
 
 class Mixed(StateFamily):
@@ -73,15 +72,10 @@ class Mixed(StateFamily):
         return super().draw(params, sums, rng) | self._weights_from(draws)
 
     def align(self, draws: Params, pivot: Params, rows: Rows) -> Params:
-        """Renumber each draw's components so that they claim the same rows as the pivot's."""
+        """Renumber each draw's components, unless the prior tells them apart."""
         if self.extra_rows.min() < self.extra_rows.max():
             return super().align(draws, pivot, rows)
-        probes = rows.sample(probe_rows(self.n_states), np.random.default_rng(0))
-        target = self.assign(pivot, probes).shares / probes.weights
-        batches = self._batches(draws, probes.n)
-        overlaps = torch.cat([self.assign(select(draws, batch), probes).shares @ target.T for batch in batches])
-        named = [] if rows.labels is None else rows.labels[~rows.labels.isnan()].unique().long().tolist()
-        order = best_orders(overlaps, fixed=named)
+        order = self._matching_orders(draws, pivot, rows)
         draws = {name: reorder(value, order, 1) if value.shape[1] > 1 else value for name, value in draws.items()}
         return super().align(draws, pivot, rows)
 
@@ -106,21 +100,7 @@ class Mixed(StateFamily):
         return super().from_quantities(given) | {"log_weights": weights.log()}
 
 
-@dataclass(eq=False, repr=False)
-class MixtureModel(TransformerMixin, StateModel):
-    """The verbs that concern the hidden component."""
-
-    _uses_y = True
-    n_components: int = 1
-
-    def _n_states(self) -> int:
-        n_states = checks.whole_number(self.n_components, "n_components")
-        require(n_states <= 2**16, f"n_components is {n_states:,}, and the limit is {2**16:,}.")
-        return n_states
-
-    def _component(self, columns: tuple[Column, ...], device: torch.device) -> Component:
-        return component_for(columns, self._n_states(), device, getattr(self, "covariance_type", "full"))
-
+class MixtureModel(HiddenStateModel):
     def _weak_prior(self, component: Component, rows: Rows) -> Params:
         concentration = rows.x.new_full((component.n_states,), 1 + 1 / component.n_states)
         return {"weight_concentration": concentration} | component.weak_prior(rows)
@@ -128,43 +108,13 @@ class MixtureModel(TransformerMixin, StateModel):
     def _structure(self, component: Component, prior: Params) -> StateFamily:
         return Mixed(component, prior, flat=self.prior is None)
 
-    def _labels(self, y: Table | None) -> tuple[Tensor | None, dict[str, Any]]:
-        if y is None:
-            return None, {}
-        if checks.whole_number(self.n_components, "n_components") == 1:
-            warnings.warn("y is ignored, since n_components=1 leaves nothing to label.", stacklevel=4)
-            return None, {}
-        names = name_states(y, self.n_components)
-        return encode_labels(y, names), {"classes": names}
-
-    def _known(self, y: Table | None) -> Tensor | None:
-        return None if y is None else encode_labels(y, self._state_labels())
-
     def _review(self, family: ConjugateFamily, params: Params, rows: Rows) -> dict[str, Any]:
         assert isinstance(family, Mixed)
         sizes = params["log_weights"].exp() * (rows.total + family.extra_rows.sum()) - family.extra_rows
         idle = sizes < 0.5
         if rows.n < 10 * family.n_states:  # with few distinct rows, components can also be copies of each other
-            winners = family.assign(params, rows).shares.max(0).indices
-            idle |= torch.bincount(winners, minlength=family.n_states) == 0
-        if unused := idle.nonzero()[:, 0].tolist():
-            warnings.warn(f"Components {unused} explain no row. Use a smaller n_components.", stacklevel=4)
-        return {"unused_components": unused}
-
-    def _state_labels(self) -> list:
-        self._check_fitted()
-        return self._attributes.get("classes") or list(range(self.family_.n_states))
-
-    @property
-    def classes_(self) -> np.ndarray:
-        """The components' names: the labels of ``y`` if it was given, else their numbers."""
-        return pd.Series(self._state_labels()).to_numpy()
-
-    @property
-    def unused_components_(self) -> list[int]:
-        """The components that explain no training row."""
-        self._check_fitted()
-        return list(self._attributes.get("unused_components", []))
+            idle |= family.never_winning(params, rows)
+        return self._unused(idle)
 
     @property
     def weights_(self) -> np.ndarray:
@@ -180,50 +130,6 @@ class MixtureModel(TransformerMixin, StateModel):
             return self.family_.state_probabilities(self.params_, rows).max(0).indices
 
         return self._by_chunk(x, (), most_probable).numpy().astype(int), self._state_labels()
-
-    def predict_proba(self, X: Any, target: Any = None) -> Any:
-        """Each component's probability given a row's observed cells.
-
-        With ``target``, the probabilities of that column's categories instead, given the other cells.
-        """
-        if target is not None:
-            return self._predict_target_proba(X, target)
-        table, _, x = self._read(X)
-        return table.beside(self._memberships(x).numpy(), self._state_labels())
-
-    def predict(self, X: Any, target: Any = None) -> Any:
-        """Each row's most probable component; with ``target``, that column's most probable category."""
-        if target is not None:
-            return self._predict_target(X, target)
-        table, _, x = self._read(X)
-        return table.beside(self.classes_[self._hues(x)[0]], "component")
-
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """``fit``, then ``predict``."""
-        return self.fit(X, y, sample_weight).predict(X)
-
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The names of the columns of ``transform``."""
-        return np.array([f"component_{label}" for label in self._state_labels()], dtype=object)
-
-    def transform(self, X: Any) -> Any:
-        """The latent code of each row, which is its components' probabilities."""
-        table, _, x = self._read(X)
-        return table.beside(self._memberships(x).numpy(), list(self.get_feature_names_out()))
-
-    def inverse_transform(self, Z: Any) -> Any:
-        """The expected row for each row of component probabilities, with categories at their mode."""
-        self._check_fitted()
-        table, width = as_table(Z), len(self.schema_.columns)
-        shape = (table.n, self.family_.n_states)
-        codes = as_probabilities(table.numbers(list(range(table.width))), "Z", shape)
-
-        def decode(shares: Tensor, _: slice) -> Tensor:
-            return self.family_.component.impute(
-                self.params_, shares.new_full((len(shares), width), torch.nan), shares.T
-            )
-
-        return self._decoded(self._by_chunk(codes, (width,), decode), table)
 
 
 @dataclass(eq=False, repr=False)
@@ -352,14 +258,7 @@ class Mixture(MixtureModel):
         **options: Any,
     ) -> Self:
         """A model whose columns are the numeric ones, then the categorical ones, then the counts."""
-        n_real, n_count = (0 if block is None else np.shape(block)[-1] for block in (means, rates))
-        names = name_columns(columns, n_real + len(probs) + n_count)
-        middle = names[n_real : n_real + len(probs)]
-        mixed = [
-            *(Column(name, "real") for name in names[:n_real]),
-            *categorical_columns(middle, [np.shape(table)[-1] for table in probs], categories),
-            *(Column(name, "count", "int64") for name in names[n_real + len(probs) :]),
-        ]
+        mixed = mixed_columns(columns, means, probs, rates, categories)
         given = {"weights": weights, "means": means, "covariances": covariances, "probs": probs, "rates": rates}
         options.setdefault("n_components", len(weights))
         return cls(**options)._from(mixed, columns is not None, given)

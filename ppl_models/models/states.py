@@ -12,12 +12,13 @@ from ppl_models.components.base import Component, Params, Quantity, require
 from ppl_models.estimator import checks
 from ppl_models.estimator.conjugate import ConjugateEstimator
 from ppl_models.estimator.fitting import Learned
-from ppl_models.inference.family import ConjugateFamily, Fit, check_possible, count
+from ppl_models.inference.family import ConjugateFamily, Fit, check_possible, count, select
 from ppl_models.inference.runtime import isolated, make_rng
 from ppl_models.inference.seeding import seed_weights
 from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema
 from ppl_models.kernels import mixing
+from ppl_models.kernels.alignment import best_orders, probe_rows
 from ppl_models.kernels.chunks import Sums, chunks, sum_chunks
 from ppl_models.kernels.noise import uniform
 from ppl_models.kernels.rows import Rows
@@ -77,6 +78,10 @@ class StateFamily(ConjugateFamily):
             log_densities = log_densities.masked_fill((rows.labels - states).abs() > 0, -torch.inf)
         return mixing.bayes_rule(log_densities, self.log_weights(params), rows.weights)
 
+    def never_winning(self, params: Params, rows: Rows) -> Tensor:
+        """Which states are the most probable one for no row."""
+        return torch.bincount(self.assign(params, rows).shares.max(0).indices, minlength=self.n_states) == 0
+
     def _expect_chunk(self, params: Params, rows: Rows, rng: np.random.Generator | None) -> Sums:
         _, shares, counts, log_likelihood = self.assign(params, rows)
         if rng is None:
@@ -113,6 +118,15 @@ class StateFamily(ConjugateFamily):
 
     def align(self, draws: Params, pivot: Params, rows: Rows) -> Params:
         return self.component.align(draws, pivot)
+
+    def _matching_orders(self, draws: Params, pivot: Params, rows: Rows) -> Tensor:
+        """For each draw, the order in which its states claim the same rows as the pivot's."""
+        probes = rows.sample(probe_rows(self.n_states), np.random.default_rng(0))
+        target = self.assign(pivot, probes).shares / probes.weights
+        batches = self._batches(draws, probes.n)
+        overlaps = torch.cat([self.assign(select(draws, batch), probes).shares @ target.T for batch in batches])
+        named = [] if rows.labels is None else rows.labels[~rows.labels.isnan()].unique().long().tolist()
+        return best_orders(overlaps, fixed=named)
 
     def anchor(self, params: Params, pivot: Params) -> Tensor | float:
         return self.component.anchor(params, pivot)
@@ -214,4 +228,17 @@ def categorical_columns(names: Sequence | None, sizes: Sequence[int], categories
     dtypes = ["int64" if (all(whole) if names is None else is_whole) else "object" for is_whole in whole]
     return [
         Column(*fields) for fields in zip(name_columns(names, len(sizes)), ["categorical"] * len(sizes), dtypes, tables)
+    ]
+
+
+def mixed_columns(
+    names: Sequence | None, means: Any, probs: Sequence, rates: Any, categories: Sequence | None
+) -> list[Column]:
+    """Columns for ``from_params``: the numeric ones, then the categorical ones, then the counts."""
+    n_real, n_count = (0 if block is None else np.shape(block)[-1] for block in (means, rates))
+    names = name_columns(names, n_real + len(probs) + n_count)
+    return [
+        *(Column(name, "real") for name in names[:n_real]),
+        *categorical_columns(names[n_real : n_real + len(probs)], [np.shape(table)[-1] for table in probs], categories),
+        *(Column(name, "count", "int64") for name in names[n_real + len(probs) :]),
     ]

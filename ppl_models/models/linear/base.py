@@ -57,8 +57,8 @@ class LinearModel(TransformerMixin, StateModel):
         twin.n_components = n_factors
         return twin
 
-    def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> ConjugateFamily:
-        return StateModel._rebuild(self._sized(tensors["params.loadings"].shape[-1]), schema, attributes, tensors)
+    def _saved_family(self, schema: Schema, tensors: Params) -> ConjugateFamily:
+        return StateModel._saved_family(self._sized(tensors["params.loadings"].shape[-1]), schema, tensors)
 
     def _size_for(self, scatter: Scatter) -> Any:
         """``n_components``, in the light of the data."""

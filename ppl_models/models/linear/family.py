@@ -156,9 +156,7 @@ class Linear(StateFamily):
 
     def standardised(self, params: Params) -> np.ndarray:
         """The loadings in units of each column's standard deviation under the model."""
-        factors = only_state(params)
-        variances = factors.loadings.square().sum(-1) + factors.noise
-        return (factors.loadings / variances.sqrt()[..., None]).numpy(force=True)
+        return (params["loadings"] / self.component.variances(params).sqrt()[..., None])[..., 0, :, :].numpy(force=True)
 
     def turn(self, params: Params) -> Tensor:
         """The matrix that takes the story's loadings to the rotated ones."""
