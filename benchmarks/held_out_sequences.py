@@ -2,7 +2,7 @@
 
     python benchmarks/held_out_sequences.py FOLDER
 
-FOLDER holds ``alice.txt``, ``lambda_phage.fasta`` and ``jsb_chorales.json`` (the split of Boulanger-Lewandowski et al.).
+FOLDER holds ``alice.txt``, ``lambda_phage.fasta`` and ``jsb_chorales.json``, in its usual split.
 """
 
 import argparse

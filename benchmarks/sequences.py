@@ -3,7 +3,8 @@
     python benchmarks/sequences.py [fit] [verbs]
 
 A fit is ten passes from one start, with diagonal Gaussians over two columns. Ours includes finding the start. The peers
-are handed theirs, and dynamax is timed after it has compiled. A peer that would take minutes makes two passes, scaled up.
+are handed theirs, and dynamax is timed after it has compiled. A peer that would take minutes makes two passes,
+scaled up.
 """
 
 import math
@@ -53,7 +54,9 @@ def fit_pomegranate(start, X, passes):
             for m, c in zip(start.means_, start.covariances_)
         ]
         edges, starts = torch.tensor(start.transmat_), torch.tensor(start.startprob_)
-        DenseHMM(states, edges, starts, max_iter=passes, tol=0, check_data=False).double().fit(torch.tensor(X))
+        model = DenseHMM(states, edges, starts, max_iter=passes, check_data=False).double()
+        model.tol = -math.inf  # or it stops at the first pass that gains nothing
+        model.fit(torch.tensor(X))
 
     return fit
 
@@ -80,7 +83,7 @@ def fit_dynamax(start, X, passes):
             params = step(params, data)
         jax.block_until_ready(params)
 
-    step.lower(first, data).compile()
+    jax.block_until_ready(step(step(first, data), data))
     return fit
 
 

@@ -67,7 +67,7 @@ class HiddenStateModel(TransformerMixin, StateModel):
     @property
     def classes_(self) -> np.ndarray:
         """The components' names: the labels of ``y`` if it was given, else their numbers."""
-        return pd.Series(self._state_labels()).to_numpy()
+        return self._once("classes", lambda: pd.Series(self._state_labels()).to_numpy()).copy()
 
     @property
     def unused_components_(self) -> list[int]:

@@ -12,7 +12,10 @@ from torch import Tensor
 
 # No ``parallel=True``: the kernels release the interpreter lock and ``kernels.chunks`` runs them on ordinary threads,
 # which is safe when users fit from several threads or fork afterwards.
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+kernel = numba.njit(**_OPTIONS)
+# For a kernel that makes no array. Counting references to those it passes on would treble the time of a short step.
+bare_kernel = numba.njit(**_OPTIONS, _nrt=False)
 
 
 def serves(*tensors: Tensor) -> bool:

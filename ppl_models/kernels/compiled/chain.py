@@ -9,7 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from ppl_models.kernels.compiled import kernel
+from ppl_models.kernels.compiled import bare_kernel, kernel
 from ppl_models.kernels.compiled.lanes import (
     WIDTH,
     aligned_zeros,
@@ -64,7 +64,7 @@ def _times(vectors: np.ndarray, t: Any, matrix: np.ndarray, k: int, j: int) -> A
     return a + b
 
 
-@kernel
+@bare_kernel
 def _forward(
     odds: np.ndarray,
     tops: np.ndarray,
@@ -75,7 +75,10 @@ def _forward(
     scores: np.ndarray,
 ) -> bool:
     """Return whether the result is exact. A rescaled step has its ``odds`` rescaled too."""
-    width, risky = odds.shape[1], moves[:k, :k].min() < _SAFE
+    width, risky = odds.shape[1], False
+    for i in range(k):
+        for j in range(k):
+            risky |= moves[i, j] < _SAFE
     for s in range(len(scores)):
         score, mass = 0.0, 1.0
         for step in range(bounds[s], bounds[s + 1]):
@@ -106,16 +109,24 @@ def _forward(
     return True
 
 
-@kernel
+@bare_kernel
 def _backward(
-    odds: np.ndarray, alpha: np.ndarray, back: np.ndarray, bounds: np.ndarray, weights: np.ndarray, table: np.ndarray
+    odds: np.ndarray,
+    alpha: np.ndarray,
+    back: np.ndarray,
+    bounds: np.ndarray,
+    weights: np.ndarray,
+    table: np.ndarray,
+    shares: np.ndarray,
 ) -> None:
     """Write the smoothed shares to ``table``. ``odds`` become each share over its prediction, or zero at a start."""
     k, width = len(table), odds.shape[1]
-    shares = aligned_zeros(1, width)
     for s in range(len(weights)):
         end, least = bounds[s + 1] - 1, _NEGLIGIBLE * abs(weights[s])
-        scale = weights[s] / alpha[end].sum()
+        mass = 0.0
+        for i in range(k):
+            mass += alpha[end, i]
+        scale = weights[s] / mass
         for step in range(end, bounds[s] - 1, -1):
             for j in range(0, width, 8):
                 if step == end:
@@ -177,11 +188,17 @@ def _log_total(logs: np.ndarray) -> float:
     return top + np.log(mass)
 
 
-@kernel
+@bare_kernel
 def _log_forward(
-    table: np.ndarray, moves: np.ndarray, bounds: np.ndarray, best: bool, alpha: np.ndarray, scores: np.ndarray
+    table: np.ndarray,
+    moves: np.ndarray,
+    bounds: np.ndarray,
+    best: bool,
+    alpha: np.ndarray,
+    scores: np.ndarray,
+    ahead: np.ndarray,
 ) -> None:
-    k, ahead = len(table), np.empty(len(table))
+    k = len(table)
     for s in range(len(scores)):
         score = 0.0
         for i in range(k):
@@ -284,6 +301,7 @@ def run(
         aligned_zeros(width, width),
         np.empty((k, k)),
     )
+    room = aligned_zeros(1, width)
     for b in range(batch):
         table, scaled = tables[b], mode != BEST
         for i in range(k):
@@ -296,7 +314,7 @@ def run(
             _to_odds(table, odds, tops)
             scaled = _forward(odds, tops, moves, k, bounds, alpha, scores[b])
         if not scaled:
-            _log_forward(table, log_moves[b], bounds, mode == BEST, alpha, scores[b])
+            _log_forward(table, log_moves[b], bounds, mode == BEST, alpha, scores[b], room[0])
         for t in range(0 if mode == FILTER else n - 1, n):
             whole = alpha[t, :k].sum() if scaled else _log_total(alpha[t, :k])
             for i in range(k):
@@ -306,7 +324,7 @@ def run(
                 if t == n - 1:
                     exits[b, i] = np.log(alpha[t, i] / whole) if scaled else alpha[t, i] - whole
         if mode == SMOOTH and scaled:
-            _backward(odds, alpha, back, bounds, weights, table)
+            _backward(odds, alpha, back, bounds, weights, table, room)
             _add_pairs(alpha, odds, k, sums)
             for i in range(width):
                 for j in range(width):

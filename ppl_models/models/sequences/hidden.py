@@ -1,6 +1,7 @@
 """The hidden Markov story, and its exact routes."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,14 +48,17 @@ class HiddenChain(SequenceFamily, StateFamily):
         require(
             min(map(torch.min, self.concentrations.values())) >= 1, "The chain's concentrations must be at least 1."
         )
-        self.priors = {
-            name: SparseDirichlet(self.concentrations[name], SparseSimplices(self.allowed[name])) for name in _SITES
-        }
         self.extra_rows = {name: (self.concentrations[name] - 1) * self.allowed[name] * (not flat) for name in _SITES}
         self.shapes = self.shapes | {name: tuple(allowed.shape) for name, allowed in self.allowed.items()}
         self.n_parameters += int(starts.sum() + transitions.sum()) - 1 - self.n_states
         self.row_cost += self.n_states**2
         self.has_local_optima, self.is_restricted = self.n_states > 1, not (starts.all() and transitions.all())
+
+    @cached_property
+    def priors(self) -> dict[str, SparseDirichlet]:
+        return {
+            name: SparseDirichlet(self.concentrations[name], SparseSimplices(self.allowed[name])) for name in _SITES
+        }
 
     def _emission(self, params: Params) -> Callable[[Tensor], Any]:
         """The distribution of steps in given states. Batched parameters get an axis for time."""
@@ -75,7 +79,7 @@ class HiddenChain(SequenceFamily, StateFamily):
         """The chain's parameters. A state that is never left gets even transitions."""
         out = {}
         for name, allowed in self.allowed.items():
-            own = (counts[name] + 1e-300 * (counts[name].sum(-1, keepdim=True) == 0)) * allowed
+            own = (counts[name] + 1e-300) * allowed
             out[name] = log_ratio(own, own.sum(-1, keepdim=True))
         return out
 
