@@ -3,7 +3,7 @@
     python benchmarks/wine.py FOLDER
 
 FOLDER holds ``winequality_red.csv`` and ``winequality_white.csv``. In each of ten folds the columns are standardised by
-the training part, a ninth of which chooses the model's size.
+the training part, a ninth of which chooses the model's size and the noise's prior.
 """
 
 import argparse
@@ -22,15 +22,15 @@ PUBLISHED = {"red": -10.19, "white": -10.73}
 
 
 def held_out(train, test):
-    def fit(size, X):
-        return ppl.FactorMixture(*size, n_init=3, tol=3e-4, random_state=0, progress=False).fit(X)
+    def fit(choice, X):
+        k, q, scatter = choice
+        options = {"n_init": 3, "tol": 1e-3, "random_state": 0, "progress": False}
+        return ppl.FactorMixture(k, q, prior={"covariance": scatter}, **options).fit(X)
 
     mean, sd, cut = train.mean(0), train.std(0), len(train) // 9
     train, test = np.random.default_rng(0).permutation((train - mean) / sd), (test - mean) / sd
-    size = max(
-        itertools.product([10, 20, 30, 45], [2, 4, 6]), key=lambda size: fit(size, train[cut:]).score(train[:cut])
-    )
-    return fit(size, train).score(test)
+    choices = itertools.product([16, 32], [3, 6], [0.05, 0.5, 1.5])
+    return fit(max(choices, key=lambda choice: fit(choice, train[cut:]).score(train[:cut])), train).score(test)
 
 
 if __name__ == "__main__":

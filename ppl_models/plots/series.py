@@ -82,7 +82,7 @@ def plot_forecast(panels: Sequence[tuple[Column, np.ndarray, Mapping[float, Mapp
 
 def plot_transitions(transmat: np.ndarray, names: Sequence) -> Figure:
     """States on a ring, each with its probability of staying. Many states become a heat map."""
-    figure, (ax,) = grid(1, size=(5.2, 4.6))
+    figure, (ax,) = grid(1, size=(5.2, 4.6 if len(names) > 2 else 1.4))
     k, labels = len(names), [text(name, 10) for name in names]
     if k > _MOST_NODES:
         figure.colorbar(ax.imshow(transmat, cmap="Blues", vmin=0), label="probability")
@@ -108,6 +108,6 @@ def plot_transitions(transmat: np.ndarray, names: Sequence) -> Figure:
         if k <= 6:
             spot = places[i] + 0.42 * way + 0.088 * np.array([way[1], -way[0]])
             ax.text(*spot, f"{transmat[i, j]:.2f}", ha="center", va="center", size=8, backgroundcolor="white")
-    ax.set(xlim=(-1.35, 1.35), ylim=(-1.35, 1.35), aspect="equal")
+    ax.set(xlim=(-1.35, 1.35), ylim=(-1.35, 1.35) if k > 2 else (-0.4, 0.4), aspect="equal")
     ax.set_axis_off()
     return figure
