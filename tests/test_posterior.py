@@ -12,9 +12,9 @@ from scipy import stats
 
 import ppl_models as ppl
 from ppl_models.estimator import posterior
-from ppl_models.inference import sampling
 from ppl_models.inference.export import Variable, to_arviz
 from ppl_models.inference.pareto import pareto_k
+from ppl_models.models.mixture import Mixed
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.PosteriorWarning")
 samplers = pytest.mark.parametrize("method", ["gibbs", "nuts"])
@@ -116,17 +116,18 @@ def test_arviz_compares_draws_and_stores_it(faithful, tmp_path):
 
 
 def test_switched_labels_are_aligned(faithful, monkeypatch):
-    gibbs = sampling.gibbs
+    align, switched = Mixed.align, []
 
-    def switching(*arguments):
-        found = gibbs(*arguments)
-        for value in found.params.values():
-            value[1], value[2, 100:] = value[1].flip(1), value[2, 100:].flip(1)
-        return found
+    def switching(family, draws, *others):
+        if len(draws["means"]) == 4000:
+            switched.append(True)
+            draws = {name: torch.cat([value[:1100], value[1100:].flip(1)]) for name, value in draws.items()}
+        return align(family, draws, *others)
 
-    monkeypatch.setattr(sampling, "gibbs", switching)
+    monkeypatch.setattr(Mixed, "align", switching)
     X, plain = faithful
     assert sample(ppl.GaussianMixture(2), X, chains=4, draws=1000).posterior["means"].equals(plain.posterior["means"])
+    assert switched
 
 
 def test_different_modes_still_show():

@@ -195,7 +195,8 @@ class HMM(SequenceModel, HiddenStateModel):
     ) -> Self:
         """A model with these parameters, whose zeros a refit keeps. The emissions are as for ``Mixture.from_params``.
 
-        For a single column, ``means``, ``covariances`` and ``rates`` may be vectors, and ``probs`` one matrix.
+        For a single column, ``means``, ``covariances`` and ``rates`` may be vectors, and ``probs`` one matrix. A matrix
+        of ``covariances`` holds each state's variances, unless you pass ``covariance_type="tied"``.
         """
         start, moves = as_parameter(startprob, "startprob"), as_parameter(transmat, "transmat")
         means, rates = (
