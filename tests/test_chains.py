@@ -184,3 +184,34 @@ def test_an_autoregressions_samplers_agree_over_gaps():
     for name in gibbs:
         assert (abs(nuts[name].mean("draw") - gibbs[name].mean("draw")) < 0.3 * gibbs[name].std("draw")).all()
         np.testing.assert_allclose(nuts[name].std("draw"), gibbs[name].std("draw"), rtol=0.25)
+
+
+@pytest.mark.usefixtures("storage")
+@pytest.mark.parametrize(("order", "homogeneous"), [(0, True), (3, True), (2, False)])
+def test_a_forecast_equals_the_ratio_of_scores(order, homogeneous):
+    model = ppl.MarkovChain(order, homogeneous).fit(["aababcab", "cab", "ccaab"])
+    for start in (["c", None, "a"], ["b", None], [None]):
+        for ahead, row in model.forecast([start], 4)[0].iterrows():
+            scores = model.score_samples([[*start, *[None] * (ahead - 1), symbol] for symbol in "abc"])
+            np.testing.assert_allclose(row, np.exp(scores - model.score([start])))
+
+
+def test_a_large_vocabulary_is_forecast_to_its_stationary_distribution():
+    words = np.random.default_rng(0).zipf(1.15, 20_000).astype(str)
+    model = ppl.MarkovChain(1).fit(words)
+    assert len(model.categories_) ** 2 > 2**24
+    np.testing.assert_allclose(model.forecast(words[:2], 30).iloc[-1], model.stationary_distribution(), atol=1e-9)
+    assert model.sample(3, given="12")[0] == "12"
+
+
+def test_the_positions_of_an_array_are_its_columns():
+    X = np.random.default_rng(0).integers(2, size=(200, 5))
+    model = ppl.MarkovChain(1, homogeneous=False).fit(X)
+    assert (model.sample(300, given={2: 1}, random_state=0).mean(0) > 0.9).tolist() == [
+        False,
+        False,
+        True,
+        False,
+        False,
+    ]
+    np.testing.assert_allclose(np.exp(model.score_samples(X[:, :1])), model.startprob_[X[:, 0]])

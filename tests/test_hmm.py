@@ -317,3 +317,29 @@ def test_the_transition_graph_shows_the_matrix():
         "1\nstays 1.00",
         "0.10",
     }
+
+
+def test_the_distribution_checks_its_arguments_and_samples_given_known_states():
+    start, moves = [0.5, 0.5], torch.tensor([[0.9, 0.1], [0.2, 0.8]])
+
+    def emission(z):
+        return dist.Normal(z.float(), 0.01)
+
+    for make, message in [
+        (lambda: ppl.HiddenMarkov(start, moves, emission, 4).log_prob(torch.zeros(4, 1)), r"end in shape \(4,\)"),
+        (lambda: ppl.HiddenMarkov(start, moves.T, emission, 4), "transmat must hold probabilities"),
+        (lambda: ppl.HiddenMarkov(start, moves.log(), emission, 4), "not logits"),
+        (lambda: ppl.HiddenMarkov(start, moves, emission, 1, states=torch.tensor([2.0])), "from 0 to 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            make()
+    drawn = ppl.HiddenMarkov(start, moves, emission, 3, states=torch.tensor([torch.nan, 1, torch.nan])).sample((4000,))
+    np.testing.assert_allclose(drawn.mean(0), [0.8 / 0.9, 1, 0.8], atol=0.02)
+
+
+def test_a_table_as_nested_lists_is_not_misread():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    model = ppl.HMM(2, n_init=1).fit(X)
+    assert model.score(X.tolist()) == model.score(X)
+    with pytest.warns(UserWarning, match="60 short sequences"):
+        model.fit(X.tolist())

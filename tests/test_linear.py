@@ -335,3 +335,44 @@ def test_figures_show_the_fit():
     ax = model.plot_biplot(ABILITIES, hue=ABILITIES["visual"] > 5).axes[0]
     assert sum(len(dots.get_offsets()) for dots in ax.collections) == len(ABILITIES)
     assert set(ABILITIES.columns) <= {label.get_text() for label in ax.texts}
+
+
+def test_gaps_do_not_change_the_axes_that_a_share_needs():
+    assert [ppl.PCA(0.9).fit(simulate(500, 30, 3, gaps, noise=0.3)).n_components_ for gaps in (0, 0.2, 0.4)] == [3] * 3
+
+
+def test_pca_keeps_small_variances_beside_huge_ones():
+    X = simulate(d=4) * [1e6, 1, 1, 1]
+    expected = linalg.svdvals(X - X.mean(0)) ** 2 / len(X)
+    np.testing.assert_allclose(ppl.PCA().fit(X).explained_variance_, expected, rtol=1e-2)
+
+
+@pytest.mark.parametrize("rotation", [None, "varimax", "promax", "oblimin"])
+def test_a_model_is_rebuilt_from_its_attributes(rotation):
+    model = ppl.FactorAnalysis(3, rotation=rotation).fit(ABILITIES)
+    known = model.mean_, model.components_, model.noise_variance_, model.factor_correlations_
+    again = ppl.FactorAnalysis.from_params(*known, rotation=rotation)
+    np.testing.assert_allclose(again.get_covariance(), model.get_covariance(), atol=1e-10)
+    np.testing.assert_allclose(again.components_, model.components_, atol=1e-6)
+
+
+@pytest.mark.parametrize("model", [ppl.PCA(2), ppl.FactorMixture(2, n_init=1)], ids=repr)
+def test_codes_are_matched_by_name(model):
+    codes = model.fit(ABILITIES).transform(ABILITIES)
+    pd.testing.assert_frame_equal(model.inverse_transform(codes.iloc[:, ::-1]), model.inverse_transform(codes))
+
+
+@pytest.mark.filterwarnings("ignore:Heywood")
+def test_the_test_names_a_redundant_column():
+    X = ABILITIES.assign(total=ABILITIES.sum(axis=1))
+    with pytest.raises(ValueError, match=r"\['total'\] are constant or follow"):
+        ppl.FactorAnalysis(2).fit(X).likelihood_ratio_test(X)
+
+
+def test_plotting_wide_data_simulates_few_rows():
+    model = ppl.PCA(2).fit(X := simulate(20, 5000))
+    tracemalloc.start()
+    model.plot(X, columns=[0])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e8

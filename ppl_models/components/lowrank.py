@@ -308,4 +308,5 @@ class IsotropicLowRank(LowRankGaussian, SphericalGaussian):
             np.full(d, np.sqrt(sd @ sd / d)),
             q < d and scatter.cells <= (q + 1) * (d - q) + q * scatter.total,
         )
-        return unit, np.full(d, (_NOISE_SHARE if saturated else 1e-8) * sd.min() ** 2), 1e-6 * unit
+        least = np.maximum(1e-6 * sd.min(), (3e-8 if scatter.complete else 1e-6) * unit)  # where rounding takes over
+        return unit, np.full(d, (_NOISE_SHARE if saturated else 1e-8) * sd.min() ** 2), least

@@ -63,6 +63,18 @@ class _OverTime(TorchDistribution):
             )
 
 
+def _end_to_end(tables: Tensor) -> tuple[Tensor, np.ndarray]:
+    """Tables (sequences, K, length) as one table (K, T), and the sequences' bounds."""
+    return tables.transpose(0, 1).flatten(1), np.arange(len(tables) + 1) * tables.shape[-1]
+
+
+def _probabilities(given: Any, name: str) -> Tensor:
+    probs = given if isinstance(given, Tensor) else torch.tensor(given, dtype=torch.get_default_dtype())
+    if not probs.dim() or (probs < 0).any() or ((probs.sum(-1) - 1).abs() > 1e-4).any():
+        raise ValueError(f"{name} must hold probabilities, not logits, that sum to one along its last axis.")
+    return probs
+
+
 class HiddenMarkov(_OverTime):
     """A sequence from a hidden Markov model, with the states summed out exactly. Zero probabilities are allowed.
 
@@ -71,7 +83,8 @@ class HiddenMarkov(_OverTime):
         transmat: those of the next state given each state, shape (..., K, K).
         emission: maps integer states of shape (..., length) to the distribution of those steps.
         length: the number of steps. Pad shorter sequences with NaN.
-        states: each step's state where it is known, else NaN. ``log_prob`` then includes those.
+        states: each step's state where it is known, else NaN. ``log_prob`` includes those, and ``sample`` is
+            conditioned on them.
 
     >>> import pyro.distributions as dist
     >>> rates = torch.tensor([1.0, 5.0])
@@ -88,12 +101,20 @@ class HiddenMarkov(_OverTime):
         length: int,
         states: Tensor | None = None,
     ) -> None:
+        startprob, transmat = _probabilities(startprob, "startprob"), _probabilities(transmat, "transmat")
         k = startprob.shape[-1]
         if tuple(transmat.shape)[-2:] != (k, k):
             raise ValueError(f"transmat must end in shape {(k, k)} to match startprob, got {tuple(transmat.shape)}.")
+        if isinstance(emission, torch.distributions.Distribution) or not callable(emission):
+            raise TypeError("emission must be a function of the states, such as lambda z: dist.Poisson(rates[z]).")
+        if states is not None and ((states < 0) | (states >= k) | (states % 1 > 0)).any():
+            raise ValueError(f"states must be whole numbers from 0 to {k - 1}, or NaN.")
         self.emission, self.states = emission, states
         example = emission(torch.zeros(1, dtype=torch.long, device=startprob.device))
-        super().__init__([(startprob, 1), (transmat, 2)], (length, *example.event_shape), example.batch_shape[:-1])
+        batch_shape = torch.broadcast_shapes(
+            example.batch_shape[:-1], () if states is None else tuple(states.shape)[:-1]
+        )
+        super().__init__([(startprob, 1), (transmat, 2)], (length, *example.event_shape), batch_shape)
 
     def _table(self, value: Tensor) -> Tensor:
         """log p(step | state), shape (..., K, length)."""
@@ -104,22 +125,36 @@ class HiddenMarkov(_OverTime):
             with torch.random.fork_rng([]):
                 value = value.where(~gaps, steps.sample()[0].to(value))
             steps = Unobserved(steps, gaps, "the emission")
-        table = steps.log_prob(value)
+        return self._only_known(steps.log_prob(value), z)
+
+    def _only_known(self, table: Tensor, z: Tensor) -> Tensor:
         if self.states is not None:
             table = table.masked_fill((self.states - z).abs() > 0, -torch.inf)
         return table.movedim(0, -2)
 
     def log_prob(self, value: Tensor) -> Tensor:
         def scores(tables: Tensor, start: Tensor, transitions: Tensor) -> Tensor:
-            bounds = np.arange(len(tables) + 1) * tables.shape[-1]
-            return chain.log_likelihoods(
-                safe_log(start), safe_log(transitions), tables.transpose(0, 1).flatten(1), bounds
-            )
+            return chain.log_likelihoods(safe_log(start), safe_log(transitions), *_end_to_end(tables))
 
+        if tuple(value.shape)[-len(self.event_shape) :] != tuple(self.event_shape):
+            raise ValueError(
+                f"The value must end in shape {tuple(self.event_shape)}, its steps and then the emission's event, "
+                f"but has shape {tuple(value.shape)}."
+            )
         return self._scores(scores, self._table(value), 2)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        return self.emission(self._draws(chain.walk, sample_shape)).sample()
+        if self.states is None:
+            return self.emission(self._draws(chain.walk, sample_shape)).sample()
+        shape, k, rng = (*sample_shape, *self.batch_shape), self.parameters[0].shape[-1], generator_from_torch()
+        z = torch.arange(k, device=self.states.device).reshape(-1, *[1] * (len(shape) + 1))
+        tables = self._only_known(torch.zeros(k, *shape, self.event_shape[0], device=z.device), z)
+
+        def paths(own: Tensor, start: Tensor, transitions: Tensor) -> Tensor:
+            return chain.draw_paths(start.log(), transitions.log(), *_end_to_end(own), rng).reshape(len(own), -1)
+
+        with torch.no_grad():
+            return self.emission(self._by_set(paths, tables.reshape(-1, *tables.shape[-2:]), shape)).sample()
 
 
 class ContextChain(_OverTime):

@@ -17,7 +17,7 @@ from ppl_models.estimator.verbs import RowVerbs
 from ppl_models.inference.export import Variable
 from ppl_models.io.columns import Column
 
-_PLOTTED_ROWS, _SIMULATED_ROWS = 2000, 10_000
+_PLOTTED_ROWS, _SIMULATED_ROWS, _SIMULATED_CELLS = 2000, 10_000, 2**22
 
 
 class Inspectable(RowVerbs):
@@ -61,8 +61,9 @@ class Inspectable(RowVerbs):
         x, rng = self._observe(X, y), np.random.default_rng(self._seed)
         x = x[torch.from_numpy(rng.permutation(len(x))[:_PLOTTED_ROWS])]
         shown = list(range(x.shape[1]))[:12] if columns is None else [self.schema_.index(name) for name in columns]
+        n = int(np.clip(_SIMULATED_CELLS // x.shape[1], 200, _SIMULATED_ROWS))
         fitted = {name: value[None] for name, value in self.params_.items()}
-        simulated = self.family_.replicate(fitted, x.to(self._device), torch.arange(_SIMULATED_ROWS) % len(x), rng)[0]
+        simulated = self.family_.replicate(fitted, x.to(self._device), torch.arange(n) % len(x), rng)[0]
         return plot_fit(
             [self._columns[j] for j in shown], x[:, shown].numpy(), simulated[:, shown].numpy(), self._hues(x)
         )

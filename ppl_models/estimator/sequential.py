@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -21,8 +22,8 @@ from ppl_models.inference.family import Settings, select
 from ppl_models.inference.runtime import make_rng
 from ppl_models.inference.sequence_family import SequenceFamily
 from ppl_models.io.schema import Schema, encode
-from ppl_models.io.sequences import SequenceTable, as_sequences
-from ppl_models.io.tables import Table, take_rows
+from ppl_models.io.sequences import SequenceTable, as_sequences, is_nested_rows
+from ppl_models.io.tables import Table, as_table, take_rows
 from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.sequences import Sequences, bounds_of
 
@@ -56,12 +57,18 @@ class SequenceModel(ConjugateEstimator):
         symbols = (
             isinstance(X, list | tuple) and len(X) > 1 and all(isinstance(item, str) and len(item) == 1 for item in X)
         )
-        table = as_sequences(X, self._one_column, tokens=symbols)
+        table = as_sequences(X, self._one_column and getattr(X, "shape", ())[1:] != (1,), tokens=symbols)
         if len(table.lengths) > 1 and table.lengths.max() == 1:
             raise ValueError(
                 f"X is {len(table.lengths)} sequences of one step each, which hold no transition. To pass one "
                 "sequence, make it an array or a frame."
             )
+        if table.is_list and table.is_text and len(X) >= 2 * len(set(map(str, X))) and np.ptp(table.lengths):
+            message = "Each string is taken as a sequence of characters. For one sequence of tokens, pass [X]."
+            warnings.warn(message, stacklevel=3)
+        elif not self._one_column and is_nested_rows(X) and len(X) > 10 * len(X[0]):
+            message = f"X is taken as {len(X)} short sequences. For one with {len(X[0])} columns, pass np.array(X)."
+            warnings.warn(message, stacklevel=3)
         return table
 
     def _table(self, X: Any) -> SequenceTable:
@@ -73,7 +80,10 @@ class SequenceModel(ConjugateEstimator):
                 set(names) <= set(X.columns), f"X lacks the columns {[name for name in names if name not in X][:8]}."
             )
             X = X[names]
-        return as_sequences(X, self._one_column, tokens=not self._attributes.get("text"))
+        if len(self.schema_.names) > 1 and is_nested_rows(X):
+            X = as_table(X).source
+        one_column = self._one_column and (self._attributes.get("stacked") or getattr(X, "shape", ())[1:] != (1,))
+        return as_sequences(X, bool(one_column), tokens=not self._attributes.get("text"))
 
     def _grouped(self, table: Table, cells: Tensor) -> Sequences:
         assert isinstance(table, SequenceTable)
@@ -108,7 +118,9 @@ class SequenceModel(ConjugateEstimator):
         learned, rows = super()._learn(given, schema, x, settings, rng)
         stacked = given.table.stacked
         learned.attributes.update(
-            text=given.table.is_text, positions=list(stacked) if isinstance(stacked, pd.DataFrame) else None
+            text=given.table.is_text,
+            stacked=stacked is not None,
+            positions=list(stacked) if isinstance(stacked, pd.DataFrame) else None,
         )
         return learned, rows
 
@@ -148,6 +160,7 @@ class SequenceModel(ConjugateEstimator):
     def _draw_sequences(self, n: int, length: int, given: Any, rng: np.random.Generator) -> Tensor:
         if given is None or (isinstance(given, Mapping) and not given):
             return self._sequential.simulate(self.params_, n, rng, length)
+        given = [given] if isinstance(given, str) and given in self.schema_.columns[0].categories else given
         start = self._row_of(given).expand(length, -1) if isinstance(given, Mapping) else self._one(given).steps
         require(len(start) <= length, f"given has {len(start)} steps, more than the {length} that were asked for.")
         x = Sequences.from_padded(

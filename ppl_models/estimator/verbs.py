@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ppl_models.components.base import Params
+from ppl_models.components.base import Params, as_parameter
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import Fittable
 from ppl_models.inference.family import check_possible
 from ppl_models.inference.runtime import make_rng
-from ppl_models.io.tables import Table
+from ppl_models.io.tables import Table, as_table
 from ppl_models.kernels.rows import Rows, spread_picks
 
 _FOLDS = 10
@@ -118,6 +118,14 @@ class RowVerbs(Fittable):
         levels = checks.noise_levels(noise, self.schema_).to(self._device)
         clean = self._by_chunk(x, (x.shape[1],), lambda rows, _: self.family_.denoise(self.params_, rows, levels))
         return table.replaced(columns, clean.numpy(), only_gaps=False)
+
+    @staticmethod
+    def _read_codes(Z: Any, *namings: Sequence) -> tuple[Table, Tensor]:
+        """The argument of ``inverse_transform``. A frame's columns are matched by the first naming that they have."""
+        table = as_table(Z)
+        known = [names for names in namings if table.named and set(names) <= set(table.names)]
+        positions = [table.names.index(name) for name in known[0]] if known else list(range(table.width))
+        return table, as_parameter(table.numbers(positions), "Z", (table.n, len(namings[0])))
 
     def _decoded(self, expected: Tensor, codes: Table) -> Any:
         """The result of ``inverse_transform``, with the index of its argument."""

@@ -19,6 +19,12 @@ def is_sequence(item: Any) -> bool:
     return isinstance(item, str | list | tuple | range) or len(getattr(item, "shape", ())) > 0
 
 
+def is_nested_rows(X: Any) -> bool:
+    """Whether ``X`` is a list of equally long lists of single values, as a table's ``tolist`` gives."""
+    is_nested = isinstance(X, list) and all(isinstance(row, list | tuple) and len(row) == len(X[0]) > 0 for row in X)
+    return is_nested and bool(X) and np.ndim(X[0][0]) == 0
+
+
 def _joined(pieces: Sequence) -> Table:
     """The steps of all the pieces."""
     if len(pieces) > 1 and all(isinstance(piece, str) for piece in pieces):
@@ -152,7 +158,7 @@ def as_sequences(X: Any, one_column: bool, tokens: bool) -> SequenceTable:
         if any(is_one and not isinstance(item, str) for is_one, item in zip(nested, X)):
             raise ValueError("X mixes sequences with single values. Pass one sequence, or a list of sequences.")
     shape: tuple = getattr(X, "shape", ())
-    if len(shape) == 3 or (one_column and len(shape) == 2 and shape[1] > 1):
+    if len(shape) == 3 or (one_column and len(shape) == 2):
         cells = X.numpy(force=True) if isinstance(X, torch.Tensor) else X.to_numpy() if hasattr(X, "to_numpy") else X
         return SequenceTable(cells, is_list=False, stacked=X)
     if not is_sequence(X):

@@ -6,8 +6,8 @@ are sequential, so they run on the CPU whatever the device.
 """
 
 from collections.abc import Callable
-from functools import reduce
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,19 @@ from ppl_models.kernels.compiled import chain as compiled
 from ppl_models.kernels.compiled.chain import BEST, DRAW, FILTER, SCORE, SMOOTH
 from ppl_models.kernels.gradients import with_gradient
 
-__all__ = ["BEST", "DRAW", "FILTER", "SCORE", "SMOOTH", "Chain", "Piece", "log_likelihoods", "run", "walk"]
+__all__ = [
+    "BEST",
+    "DRAW",
+    "FILTER",
+    "SCORE",
+    "SMOOTH",
+    "Chain",
+    "Piece",
+    "draw_paths",
+    "log_likelihoods",
+    "run",
+    "walk",
+]
 _UNCUT = 8  # a sequence of up to this many pieces stays whole, which saves the sweeps
 
 
@@ -150,28 +162,39 @@ def run(
     return job.scores, reduce(add, map(one, parts if onwards else parts[::-1]))
 
 
+def _one_model(log_start: Tensor, log_transitions: Tensor, table: Tensor, bounds: np.ndarray) -> Chain:
+    start, moves = (part.double().cpu().contiguous()[None].numpy() for part in (log_start, log_transitions))
+    return Chain(start, moves, lambda steps: table[:, steps].to(torch.float64, copy=True), bounds)
+
+
+def draw_paths(
+    log_start: Tensor, log_transitions: Tensor, table: Tensor, bounds: np.ndarray, rng: np.random.Generator
+) -> Tensor:
+    """The states (T,) under one model, drawn given log p(step | state) as (K, T)."""
+    out, model = np.empty(table.shape[1], np.int64), _one_model(log_start, log_transitions, table, bounds)
+    if np.isneginf(run(model, DRAW, lambda piece: out.__setitem__(piece.steps, piece.paths[0]), rng=rng)[0]).any():
+        raise ValueError("The known states have probability zero under this chain.")
+    return torch.from_numpy(out).to(table.device)
+
+
 def log_likelihoods(log_start: Tensor, log_transitions: Tensor, table: Tensor, bounds: np.ndarray) -> Tensor:
     """Each sequence's log-likelihood under one model, given log p(step | state) as (K, T). It is differentiable."""
 
-    def chain(start: Tensor, moves: Tensor, emissions: Tensor) -> Chain:
-        start, moves = (part.double().cpu().contiguous()[None] for part in (start, moves))
-        return Chain(
-            start.numpy(), moves.numpy(), lambda steps: emissions[:, steps].to(torch.float64, copy=True), bounds
-        )
+    model = partial(_one_model, bounds=bounds)
 
-    def slopes(outer: Tensor, *inputs: Tensor) -> list[Tensor]:
+    def slopes(outer: Tensor, *inputs: Any) -> list[Tensor]:
         shares = np.empty(inputs[2].shape)
 
         def visit(piece: Piece) -> Sums:
             shares[:, piece.steps] = piece.shares[0]
             return {"pairs": torch.from_numpy(piece.pairs[0])}
 
-        pairs = run(chain(*inputs), SMOOTH, visit, outer.double().cpu().contiguous().numpy())[1]["pairs"]
+        pairs = run(model(*inputs), SMOOTH, visit, outer.double().cpu().contiguous().numpy())[1]["pairs"]
         found = torch.from_numpy(shares[:, bounds[:-1]].sum(1)), pairs, torch.from_numpy(shares)
         return [slope.to(like) for slope, like in zip(found, inputs)]
 
-    def values(*inputs: Tensor) -> Tensor:
-        return torch.from_numpy(run(chain(*inputs), SCORE)[0][0]).to(inputs[2])
+    def values(*inputs: Any) -> Tensor:
+        return torch.from_numpy(run(model(*inputs), SCORE)[0][0]).to(inputs[2])
 
     return with_gradient(values, slopes, log_start, log_transitions, table)
 

@@ -5,10 +5,12 @@ without its oldest symbol. The chain's state is the longest context that is in t
 fitted probabilities, in *slots*: one for each entry, and one for backing off. Those of shorter contexts are frozen.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from ppl_models.kernels.compiled import contexts as compiled
@@ -49,7 +51,7 @@ def symbols_of(x: Sequences) -> np.ndarray:
 class Lattice(NamedTuple):
     """Every way of completing some sequences, as edges between states. An observed stretch has one edge a step."""
 
-    edges: np.ndarray  # (4, E): each edge's source, target, slot and symbol
+    edges: np.ndarray  # (5, E): each edge's source, target, slot, symbol and the node that it reaches
     offsets: np.ndarray  # the log of each edge's frozen factor
     firsts: np.ndarray  # step t has the edges from firsts[t] to firsts[t + 1]
     bounds: np.ndarray
@@ -105,14 +107,14 @@ class Contexts:
         firsts, most = np.zeros(len(symbols) + 1, np.int64), len(symbols) + MOST_EDGES
 
         def build(room: int) -> tuple[int, Lattice]:
-            found = Lattice(np.empty((4, room), np.int32), np.empty(room), firsts, bounds)
+            found = Lattice(np.empty((5, room), np.int32), np.empty(room), firsts, bounds)
             return compiled.build(self.tree, self.slots, symbols, bounds, most, firsts, *found[:2]), found
 
         size, found = build(len(symbols))
         if size > most:
             raise ValueError(
-                f"Summing over these unknown steps takes more than {MOST_EDGES:,} transitions. Use a lower order, or "
-                "cut the sequences at their long gaps. sample(n, given=start) continues a sequence at any order."
+                f"Summing over these unknown steps takes more than {MOST_EDGES:,} transitions. Use a lower order or "
+                "fewer symbols, or cut the sequences at their runs of gaps."
             )
         return found if size == len(symbols) else build(size)[1]
 
@@ -132,11 +134,49 @@ class Contexts:
         compiled.walk(self.tree, self.slots, logs, symbols, bounds, rng.random(len(symbols)))
         return torch.from_numpy(symbols[:, None]).to(log_probs)
 
+    def stepper(self, log_probs: Tensor) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+        """A function from distributions over the nodes, as columns, to those of the next symbol and the next node.
+
+        It costs as much as the entries, not the nodes times the symbols: what backs off to a node goes to all its
+        entries, and is then taken from those that a longer context has claimed.
+        """
+        tree, probs, n = self.tree, log_probs.exp().numpy(force=True), len(self.tree.links)
+        owners, counts = np.arange(n).repeat(np.diff(tree.firsts)), np.diff(tree.firsts[self.top :])
+        chances, backoffs, escapes = (
+            np.exp(tree.log_probs),
+            np.exp(tree.log_backoffs),
+            self.slots[1:][self.sizes > counts] - 1,
+        )
+        chances[tree.firsts[self.top] :] *= np.delete(probs, escapes)
+        backoffs[self.top :] *= probs[self.slots[1:] - 1] * (self.sizes > counts)
+        children, longer = np.flatnonzero(tree.links >= 0), np.flatnonzero(tree.links[owners] >= 0)
+        keys = owners * self.n_symbols + tree.symbols
+        parents = np.searchsorted(keys, tree.links[owners[longer]] * self.n_symbols + tree.symbols[longer])
+        back = csr_array((backoffs[children], (tree.links[children], children)), (n, n))
+        claimed = csr_array((backoffs[owners[longer]], (parents, owners[longer])), (len(keys), n))
+        entries, order = np.arange(len(keys)), len(self.context(self.top)[1])
+        to_symbols, to_nodes = (
+            csr_array((chances, (places, entries)), (size, len(keys)))
+            for places, size in [(tree.symbols, self.n_symbols), (tree.targets, n)]
+        )
+
+        def step(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            arriving = shares
+            for _ in range(order):
+                arriving = shares + back @ arriving
+            flows = np.maximum(arriving[owners] - claimed @ arriving, 0)
+            return to_symbols @ flows, to_nodes @ flows
+
+        return step
+
     def every_step(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each node and symbol: the slot or -1, the log of the frozen factor, and the next node."""
         shape = len(self.tree.links), self.n_symbols
         if shape[0] * shape[1] > MOST_EDGES:
-            raise ValueError(f"The whole table has {shape[0] * shape[1]:,} cells, and the limit is {MOST_EDGES:,}.")
+            raise ValueError(
+                f"The whole table has {shape[0] * shape[1]:,} cells, and the limit is {MOST_EDGES:,}. "
+                "forecast gives one context's probabilities."
+            )
         out = np.empty(shape, np.int64), np.empty(shape), np.empty(shape, np.int64)
         compiled.every_step(self.tree, self.slots, out)
         return out

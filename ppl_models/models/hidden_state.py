@@ -16,7 +16,7 @@ from ppl_models.components.product import component_for
 from ppl_models.estimator import checks
 from ppl_models.estimator.labels import encode_labels, name_states
 from ppl_models.io.columns import Column
-from ppl_models.io.tables import Table, as_table
+from ppl_models.io.tables import Table
 from ppl_models.models.states import StateModel
 
 
@@ -107,10 +107,8 @@ class HiddenStateModel(TransformerMixin, StateModel):
 
     def inverse_transform(self, Z: Any) -> Any:
         """The expected row for each row of component probabilities, with categories at their mode."""
-        self._check_fitted()
-        table, width = as_table(Z), len(self.schema_.columns)
-        shape = (table.n, self.family_.n_states)
-        codes = as_probabilities(table.numbers(list(range(table.width))), "Z", shape)
+        table, codes = self._read_codes(Z, list(self.get_feature_names_out()), self._state_labels())
+        codes, width = as_probabilities(codes, "Z", tuple(codes.shape)), len(self.schema_.columns)
 
         def decode(shares: Tensor, _: slice) -> Tensor:
             return self.family_.component.impute(

@@ -82,6 +82,7 @@ def build(
                     if n_edges < len(offsets):
                         edges[0, n_edges], edges[1, n_edges] = base + i, state_of[node]
                         edges[2, n_edges], edges[3, n_edges], offsets[n_edges] = slot, symbol, offset
+                        edges[4, n_edges] = node
                     n_edges += 1
                 if n_edges > most:
                     return n_edges

@@ -190,8 +190,7 @@ class LinearModel(TransformerMixin, StateModel):
 
     def inverse_transform(self, Z: Any) -> Any:
         """The expected row for each code."""
-        table, q = as_table(Z), self.n_components_
-        codes = as_parameter(table.numbers(list(range(table.width))), "Z", (table.n, q))
+        table, codes = self._read_codes(Z, list(self.get_feature_names_out()))
         return self._decoded(
             torch.addmm(torch.from_numpy(self.mean_), codes, torch.from_numpy(self.components_)), table
         )
@@ -226,7 +225,10 @@ class LinearModel(TransformerMixin, StateModel):
         return plot_loadings(self._shown_loadings(), self._linear.component.names, list(self.get_feature_names_out()))
 
     def plot_biplot(self, X: Any, hue: Any = None, factors: tuple[int, int] = (0, 1)) -> Any:
-        """Draw the rows' codes on two ``factors``, with an arrow for each column. ``hue`` labels the rows."""
+        """Draw the rows' codes on two ``factors``, with an arrow for each column.
+
+        ``hue`` labels the rows, or names the column of ``X`` that does.
+        """
         from ppl_models.plots.factors import plot_biplot
 
         shown, q = list(factors), self.n_components_
@@ -234,6 +236,11 @@ class LinearModel(TransformerMixin, StateModel):
             len(shown) == 2 and set(shown) <= set(range(q)),
             f"A biplot needs two of the model's {q} factors, numbered from 0, but got {factors}.",
         )
+        if isinstance(hue, str):
+            require(
+                hue in getattr(X, "columns", ()), f"hue={hue!r} must name a column of X, or be a label for each row."
+            )
+            hue = X[hue]
         codes, labels = np.asarray(self.transform(X))[:, shown], None if hue is None else as_table(hue).series(0)
         require(
             labels is None or len(labels) == len(codes), f"hue must have one label for each of the {len(codes)} rows."

@@ -11,7 +11,8 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from ppl_models.components.base import Component, Params, require
+from ppl_models.components.base import Component, Params, as_parameter, require
+from ppl_models.components.gaussian import roots_of
 from ppl_models.components.lowrank import LowRankGaussian
 from ppl_models.estimator import checks
 from ppl_models.inference.family import ConjugateFamily
@@ -31,6 +32,16 @@ class LikelihoodRatioTest(NamedTuple):
     statistic: float
     df: int
     pvalue: float
+
+
+def _redundant_columns(x: Tensor) -> list[int]:
+    """Going by the complete rows, if there are enough of them."""
+    complete = x[~x.isnan().any(1)].numpy()
+    if len(complete) <= x.shape[1] + 1:
+        return []
+    centred = complete - complete[0]
+    centred -= centred.mean(0)
+    return np.flatnonzero(np.abs(np.linalg.qr(centred).R.diagonal()) <= 1e-7 * np.linalg.norm(centred, axis=0)).tolist()
 
 
 @dataclass(eq=False, repr=False)
@@ -97,6 +108,11 @@ class FactorModel(LinearModel):
         n = float(np.sum((1 if weights is None else weights) * ~x.isnan().all(1).numpy()))
         require(df > 0, f"{q} factors leave no degree of freedom among {d} columns, so there is nothing to test.")
         require(n > d + 1, f"The test needs more rows than the {d} columns, but X has {n:g}.")
+        if redundant := [self._linear.component.names[j] for j in _redundant_columns(x)]:
+            raise ValueError(
+                f"The columns {preview(redundant)} are constant or follow from the others, so a full covariance has no "
+                "maximum likelihood. Drop them."
+            )
         options: dict[str, Any] = {"prior": None, "tol": 1e-8, "progress": self.progress, "random_state": 0}
         fits = Gaussian(**options), type(self)(q, n_init=self._fitted_options["n_init"], **options)
         full, few = (model.fit(x, sample_weight=weights).score(x, sample_weight=weights) for model in fits)
@@ -106,9 +122,27 @@ class FactorModel(LinearModel):
 
     @classmethod
     def from_params(
-        cls, mean: Any, components: Any, noise_variance: Any, *, columns: Sequence | None = None, **options: Any
+        cls,
+        mean: Any,
+        components: Any,
+        noise_variance: Any,
+        factor_correlations: Any = None,
+        *,
+        columns: Sequence | None = None,
+        **options: Any,
     ) -> Self:
-        """A model with these parameters. ``components`` has one row for each of the uncorrelated factors."""
+        """A model with these parameters. ``components`` has one row for each factor.
+
+        The factors are uncorrelated unless ``factor_correlations`` is given, which an oblique ``rotation`` needs.
+        """
+        is_oblique = options.get("rotation") in ("promax", "oblimin")
+        require(factor_correlations is not None or not is_oblique, "An oblique rotation needs factor_correlations.")
+        if factor_correlations is not None:
+            pattern = as_parameter(components, "components")
+            correlations = as_parameter(factor_correlations, "factor_correlations", (len(pattern),) * 2)
+            roots_of(correlations, "factor_correlations")
+            values, axes = torch.linalg.eigh(correlations)
+            components = axes * values.sqrt() @ axes.T @ pattern  # the nearest uncorrelated factors
         return cls._known_factors(mean, components, noise_variance, columns, options)
 
 

@@ -10,7 +10,11 @@ from torch import Tensor
 
 from ppl_models.components.base import Component, Params, as_parameter, require
 from ppl_models.components.lowrank import LowRankGaussian
+from ppl_models.estimator.fitting import Given, Learned
+from ppl_models.inference.family import Settings
+from ppl_models.io.schema import Schema
 from ppl_models.kernels.lowrank import principal_axes
+from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.spectrum import Scatter
 from ppl_models.models.linear.base import LinearModel
 from ppl_models.models.linear.family import Principal, only_state
@@ -39,12 +43,29 @@ class PCA(LinearModel):
         assert isinstance(component, LowRankGaussian)
         return Principal(component, prior, self.prior is None, rotation=None)
 
+    @property
+    def _is_share(self) -> bool:
+        return isinstance(self.n_components, float | np.floating) and 0 < float(self.n_components) < 1
+
+    def _axes_for_share(self, variances: np.ndarray, total: float) -> int:
+        return min(len(variances), 1 + int(np.searchsorted(variances.cumsum(), self.n_components * total)))
+
     def _size_for(self, scatter: Scatter) -> Any:
         most = max(1, min(len(scatter.mean), round(scatter.total)))
-        if not (isinstance(self.n_components, float | np.floating) and 0 < self.n_components < 1):
-            return most if self.n_components is None else self.n_components
-        running = scatter.leading(most).values.cumsum()
-        return min(most, 1 + int(np.searchsorted(running, self.n_components * running[-1])))
+        if self._is_share:
+            return self._axes_for_share(scatter.leading(most).values, scatter.variances.sum())
+        return most if self.n_components is None else self.n_components
+
+    def _learn(
+        self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator
+    ) -> tuple[Learned, Rows]:
+        learned, rows = super()._learn(given, schema, x, settings, rng)
+        if self._is_share and x.isnan().any():  # gaps flatten the first spectrum, so that fit had axes to spare
+            factors = only_state(learned.fit.params)
+            variances, total = principal_axes(factors)[1], factors.loadings.square().sum() + factors.noise.sum()
+            if (enough := self._axes_for_share(variances.numpy(force=True), float(total))) < len(variances):
+                return self._sized(enough)._learn(given, schema, x, settings, rng)
+        return learned, rows
 
     @property
     def explained_variance_(self) -> np.ndarray:

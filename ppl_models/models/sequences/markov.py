@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyro
-import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -26,7 +25,7 @@ from ppl_models.kernels.noise import gamma
 from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.sequences import SequenceRows, Sequences
 
-_MOST_SOLVED = 2500  # states
+_MOST_SOLVED = 2**24  # states times entries
 _POWERS = 100_000
 
 
@@ -126,15 +125,24 @@ class Markov(SequenceFamily):
         ).double()
 
     def forecast(self, params: Params, x: Sequences, horizon: int, level: float) -> list[Outlook]:
-        longer = x.extended(horizon)
-        future = longer.positions >= x.lengths.repeat(longer.lengths)
-        probs = self._marginals(params, self.contexts.lattice(symbols_of(longer), longer.bounds), future)
-        return [dict(zip(self.column.categories, probs.T.reshape(-1, len(x), horizon)))]
+        self.contexts.check_length(x.lengths.max() + horizon)
+        (lattice, _), step, out = self.contexts.trimmed(x), self.contexts.stepper(params["log_probs"]), []
+        scores, shares = lattice.run(params["log_probs"], np.ones(len(x)))
+        check_possible(torch.from_numpy(scores))
+        for end, seen, length in zip(lattice.bounds[1:], np.diff(lattice.bounds), x.lengths):
+            last = slice(*lattice.firsts[[end - 1, end]])
+            nodes = (
+                np.bincount(lattice.edges[4, last], shares[last], len(self.contexts.tree.links))
+                if seen
+                else self._at_start()
+            )
+            for ahead in range(seen - length, horizon):
+                symbols, nodes = step(nodes)
+                out += [symbols] * (ahead >= 0)
+        return [dict(zip(self.column.categories, np.transpose(out).reshape(-1, len(x), horizon)))]
 
-    def _steps(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
-        """For each state and symbol, the probability and the next state."""
-        slots, offsets, following = self.contexts.every_step()
-        return np.exp(np.append(params["log_probs"].numpy(force=True), 0.0)[slots] + offsets), following
+    def _at_start(self) -> np.ndarray:
+        return (np.arange(len(self.contexts.tree.links)) == self.contexts.tree.start[0]).astype(float)
 
     def states_by_position(self, following: np.ndarray) -> list[np.ndarray]:
         """For each position with a table of its own, the state after each run of the symbols that it can see."""
@@ -145,7 +153,8 @@ class Markov(SequenceFamily):
 
     def tables(self, params: Params) -> list[np.ndarray]:
         """The probabilities at those positions, with an axis for each symbol of the context and one for the next."""
-        probs, following = self._steps(params)
+        slots, offsets, following = self.contexts.every_step()
+        probs = np.exp(np.append(params["log_probs"].numpy(force=True), 0.0)[slots] + offsets)
         v = self.contexts.n_symbols
         require(
             v ** (self.order + 1) * (self.contexts.length or 1) <= 2**24,
@@ -155,22 +164,21 @@ class Markov(SequenceFamily):
 
     def stationary(self, params: Params) -> np.ndarray:
         """The long-run share of each symbol, starting as sequences do."""
-        probs, following = self._steps(params)
-        n, v = probs.shape
-        moves = scipy.sparse.csr_array((probs.ravel(), following.ravel(), np.arange(n + 1) * v), (n, n)).T
-        shares = (np.arange(n) == self.contexts.tree.start[0]).astype(float)
-        if n <= _MOST_SOLVED:  # the states' shares in a chain that starts afresh once in 1e13 steps
-            shares = np.linalg.solve(np.eye(n) * (1 + 1e-13) - moves, shares)
-            return shares @ probs / shares.sum()
+        step, shares = self.contexts.stepper(params["log_probs"]), self._at_start()
+        if (n := len(shares)) * len(
+            self.contexts.tree.symbols
+        ) <= _MOST_SOLVED:  # the states' shares in a chain that starts afresh once in 1e13 steps
+            shares = np.linalg.solve(np.eye(n) * (1 + 1e-13) - step(np.eye(n))[1], shares)
+            return step(shares / shares.sum())[0]
         for _ in range(_POWERS):
-            shares, before = 0.1 * shares + 0.9 * (moves @ shares), shares
+            shares, before = 0.1 * shares + 0.9 * step(shares)[1], shares
             if np.abs(shares - before).sum() < 1e-11:
                 break
         else:
             warnings.warn(
                 "The chain mixes so slowly that its stationary distribution is only approximate.", stacklevel=3
             )
-        return shares @ probs
+        return step(shares / shares.sum())[0]
 
     @cached_property
     def _slot_names(self) -> list[str]:

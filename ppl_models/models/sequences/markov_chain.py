@@ -1,7 +1,6 @@
 """The Markov chain's estimator."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -60,10 +59,6 @@ class MarkovChain(SequenceModel):
 
     def _training_table(self, X: Any) -> SequenceTable:
         table = super()._training_table(X)
-        if table.is_text and len(X) >= 8 * len(set(map(str, X))) and table.is_list and np.ptp(table.lengths):
-            warnings.warn(
-                "Each string is taken as a sequence of characters. For one sequence of tokens, pass [X].", stacklevel=3
-            )
         require(table.width == 1, f"A step of a MarkovChain is one symbol, but X has {table.width} columns. Use HMM.")
         return table
 
@@ -138,14 +133,16 @@ class MarkovChain(SequenceModel):
         With ``homogeneous=False``, draw ``n`` whole sequences: strings, or else the rows of an array or frame.
 
         Args:
-            given: the start of the sequence, which may have gaps.
+            given: the start of the sequence, which may have gaps. With ``homogeneous=False``, also a dict from
+                position or column to symbol.
         """
         whole, names = self._markov.contexts.length, self._attributes.get("positions")
         if not whole:
             return super().sample(n, given, random_state, length=length)
-        if names and isinstance(given, dict):
-            require(given.keys() <= set(names), f"given names {list(given)}, but the columns are {preview(names)}.")
-            given = [given.get(name) for name in names]
+        if isinstance(given, Mapping):
+            places = names or range(whole)
+            require(given.keys() <= set(places), f"given names {list(given)}, but the positions are {preview(places)}.")
+            given = np.array([given.get(place) for place in places], object)
         n, length = checks.whole_number(n, "n"), checks.whole_number(length or whole, "length")
         drawn = self._draw_sequences(n, length, given, self._generator(random_state))
         if self._attributes.get("text"):
