@@ -106,7 +106,7 @@ def fit():
             model = ppl.HMM(k, "gaussian", "diag", n_init=1, max_iter=PASSES, tol=0, random_state=0, progress=False)
             ours, _ = best_time(partial(model.fit, list(X)))
             start, passes = model.set_params(max_iter=1).fit(X), 2 if n * length * k > 1e6 else PASSES
-            # pomegranate loops over the steps in Python, and it and dynamax hold steps times states squared.
+            # pomegranate loops over the steps in Python, and holds steps times states squared.
             runs = [fit_hmmlearn, fit_pomegranate if length <= 1000 and n * length * k * k < 2e8 else None, fit_dynamax]
             peers = [best_time(run(start, X, passes))[0] * PASSES / passes if run else math.inf for run in runs]
             to_hmmlearn.append(peers[0] / ours)

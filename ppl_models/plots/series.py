@@ -106,7 +106,7 @@ def plot_transitions(transmat: np.ndarray, names: Sequence) -> Figure:
         }
         ax.add_patch(FancyArrowPatch(places[i], places[j], patchA=nodes[i], patchB=nodes[j], linewidth=width, **style))
         if k <= 6:
-            spot = places[i] + 0.42 * way + 0.088 * np.array([way[1], -way[0]])
+            spot = places[i] + 0.3 * way + 0.076 * np.array([way[1], -way[0]])
             ax.text(*spot, f"{transmat[i, j]:.2f}", ha="center", va="center", size=8, backgroundcolor="white")
     ax.set(xlim=(-1.35, 1.35), ylim=(-1.35, 1.35) if k > 2 else (-0.4, 0.4), aspect="equal")
     ax.set_axis_off()

@@ -154,8 +154,8 @@ class PPCA(FactorModel):
         z[i] ~ Normal(0, I)
         x[i] ~ Normal(mean + components' z[i], noise_variance * I)
 
-    >>> PPCA.from_params(mean=[0, 0], components=[[1, 1]], noise_variance=1).impute([[2.0, None]])
-    array([[2.0, 1.0]], dtype=object)
+    >>> PPCA.from_params(mean=[0, 0], components=[[1, 1]], noise_variance=1).impute([[2.0, np.nan]])
+    array([[2., 1.]])
     """
 
 
