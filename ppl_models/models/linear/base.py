@@ -26,6 +26,7 @@ from ppl_models.kernels.spectrum import Scatter, condensed
 from ppl_models.models.linear.family import Linear, only_state
 from ppl_models.models.states import StateModel, name_columns
 
+_MOST_MERGED = 2**13  # cells
 _SCREE, _SHUFFLES, _SCREE_ROWS = 20, 20, 20_000
 
 
@@ -100,7 +101,10 @@ class LinearModel(TransformerMixin, StateModel):
     def _learn(
         self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator
     ) -> tuple[Learned, Rows]:
-        scatter = Scatter(rows := given.rows(x))
+        rows = given.rows(x)
+        if self._noise is LowRankGaussian and x.numel() <= _MOST_MERGED:  # so that weights and repeats take one route
+            rows = rows.merged()
+        scatter = Scatter(rows)
         rows = (rows if scatter.complete else rows.merged()).to(checks.usable_device(self.device))
         if isinstance(self.n_components, str):
             checks.one_of(self.n_components, "n_components, if it is not a number,", ("bic",))
