@@ -216,6 +216,14 @@ def test_stock_pyro_runs_on_the_story(name):
     assert sorted(mcmc.get_samples()) == sorted(model.guide_(x))
 
 
+def test_sampling_runs_the_story(name, monkeypatch):
+    model, calls = fitted(name), []
+    story = type(model.family_).story
+    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    drawn = model.sample(3, length=7)
+    torch.testing.assert_close(model.to_tensor(drawn), calls[0])
+
+
 def test_save_and_load(name, tmp_path):
     model, X = fitted(name), short(name)
     model.save(tmp_path / "model.ppl")

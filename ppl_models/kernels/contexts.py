@@ -93,6 +93,7 @@ class Contexts:
         entries = np.diff(tree.firsts[self.top :])
         self.sizes = entries + (entries < self.n_symbols)  # of the tables of slots
         self.slots = bounds_of(self.sizes)
+        self.order = len(self.context(self.top)[1])
         self.length = int((tree.links < 0).sum()) - 1 or None  # how many positions have their own tables
 
     def check_length(self, longest: int) -> None:
@@ -154,7 +155,7 @@ class Contexts:
         parents = np.searchsorted(keys, tree.links[owners[longer]] * self.n_symbols + tree.symbols[longer])
         back = csr_array((backoffs[children], (tree.links[children], children)), (n, n))
         claimed = csr_array((backoffs[owners[longer]], (parents, owners[longer])), (len(keys), n))
-        entries, order = np.arange(len(keys)), len(self.context(self.top)[1])
+        entries = np.arange(len(keys))
         to_symbols, to_nodes = (
             csr_array((chances, (places, entries)), (size, len(keys)))
             for places, size in [(tree.symbols, self.n_symbols), (tree.targets, n)]
@@ -162,7 +163,7 @@ class Contexts:
 
         def step(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             arriving = shares
-            for _ in range(order):
+            for _ in range(self.order):
                 arriving = shares + back @ arriving
             flows = np.maximum(arriving[owners] - claimed @ arriving, 0)
             return to_symbols @ flows, to_nodes @ flows

@@ -155,7 +155,7 @@ class LinearModel(TransformerMixin, StateModel):
         return pd.DataFrame(self._attributes["selection"]).set_index("n_components")
 
     def get_covariance(self) -> np.ndarray:
-        """The model's covariance matrix. Nothing else forms it."""
+        """The model's covariance matrix."""
         self._check_fitted()
         factors = only_state(self.params_)
         return (factors.loadings @ factors.loadings.T + torch.diag(factors.noise)).numpy(force=True)

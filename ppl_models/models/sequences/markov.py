@@ -43,10 +43,7 @@ class Markov(SequenceFamily):
     def __init__(self, contexts: Contexts, column: Column, prior: Params, flat: bool) -> None:
         require(prior["concentration"] >= 1, "prior['concentration'] must be at least 1, or the posterior has no mode.")
         self.contexts, self.column, self.prior, self.flat = contexts, column, prior, flat
-        self.layout, self.order = (
-            Layout(contexts.sizes, prior["concentration"].device),
-            len(contexts.context(contexts.top)[1]),
-        )
+        self.layout, self.order = Layout(contexts.sizes, prior["concentration"].device), contexts.order
         self.extra_rows, self.shapes = prior["concentration"] - 1, {"log_probs": (len(prior["concentration"]),)}
         self.n_parameters = int(contexts.sizes.sum()) - len(contexts.sizes)
 
