@@ -5,18 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppl_models.distributions.sequences import HiddenMarkov
+    from ppl_models.inference.annealing import Estimate
     from ppl_models.inference.diagnosis import PosteriorWarning, diagnose
     from ppl_models.io import datasets
+    from ppl_models.models.energy.custom import EnergyModel
+    from ppl_models.models.energy.rbm import RBM
     from ppl_models.models.factor_mixture import FactorMixture
     from ppl_models.models.linear.factors import PPCA, FactorAnalysis
     from ppl_models.models.linear.pca import PCA
     from ppl_models.models.mixture import GaussianMixture, LatentClass, Mixture
+    from ppl_models.models.networks.bayesian import BayesianNetwork
+    from ppl_models.models.networks.markov import MarkovNetwork
     from ppl_models.models.sequences.ar import AR
     from ppl_models.models.sequences.hmm import HMM
     from ppl_models.models.sequences.markov_chain import MarkovChain
     from ppl_models.models.single import Bernoulli, Categorical, Gaussian, JointTable
     from ppl_models.models.user import PyroModel
-    from ppl_models.workflow.loading import load
+    from ppl_models.workflow.loading import load, read_network
 
 __version__ = "0.1.0.dev0"
 __all__ = [
@@ -24,8 +29,12 @@ __all__ = [
     "HMM",
     "PCA",
     "PPCA",
+    "RBM",
+    "BayesianNetwork",
     "Bernoulli",
     "Categorical",
+    "EnergyModel",
+    "Estimate",
     "FactorAnalysis",
     "FactorMixture",
     "Gaussian",
@@ -34,17 +43,24 @@ __all__ = [
     "JointTable",
     "LatentClass",
     "MarkovChain",
+    "MarkovNetwork",
     "Mixture",
     "PosteriorWarning",
     "PyroModel",
     "datasets",
     "diagnose",
     "load",
+    "read_network",
 ]
 
 # Names resolve on first use, so that the command line answers without waiting for torch.
 _HOMES = {
     "inference.diagnosis": ["PosteriorWarning", "diagnose"],
+    "inference.annealing": ["Estimate"],
+    "models.energy.custom": ["EnergyModel"],
+    "models.energy.rbm": ["RBM"],
+    "models.networks.bayesian": ["BayesianNetwork"],
+    "models.networks.markov": ["MarkovNetwork"],
     "models.factor_mixture": ["FactorMixture"],
     "models.linear.factors": ["PPCA", "FactorAnalysis"],
     "models.linear.pca": ["PCA"],
@@ -55,7 +71,7 @@ _HOMES = {
     "models.user": ["PyroModel"],
     "models.mixture": ["GaussianMixture", "LatentClass", "Mixture"],
     "models.single": ["Bernoulli", "Categorical", "Gaussian", "JointTable"],
-    "workflow.loading": ["load"],
+    "workflow.loading": ["load", "read_network"],
 }
 
 

@@ -174,14 +174,14 @@ def require(condition: Any, message: str) -> None:
         raise ValueError(message)
 
 
-def as_parameter(value: Any, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+def as_parameter(value: Any, name: str, shape: tuple[int, ...] | None = None, finite: bool = True) -> Tensor:
     """A user's numbers as a finite float64 tensor of their own."""
     try:
         tensor = torch.from_numpy(np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value, float))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
     require(shape is None or tensor.shape == shape, f"{name} must have shape {shape}, got {tuple(tensor.shape)}.")
-    require(tensor.isfinite(), f"{name} must be finite.")
+    require(not finite or tensor.isfinite(), f"{name} must be finite.")
     return tensor
 
 

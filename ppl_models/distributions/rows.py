@@ -6,7 +6,7 @@ is in. Indexing a covariance matrix by row would cost rows times columns squared
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import pyro.distributions as dist
@@ -203,3 +203,24 @@ class SideBySide(_Row):
     def log_prob(self, value: Tensor) -> Tensor:
         first, *others = (part.log_prob(value[..., columns]) for part, columns in zip(self.parts, self.columns))
         return sum(others, first)
+
+
+class Undirected(_Row):
+    """A normalised distribution that has no order in which to draw its cells, given as two functions.
+
+    Args:
+        score: the log probability of each row of a matrix.
+        draw: a number of rows, given a generator.
+    """
+
+    def __init__(self, score: Callable[[Tensor], Tensor], draw: Callable[[int, Any], Tensor], width: int) -> None:
+        self.score, self.draw = score, draw
+        super().__init__((), width)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.score(value.reshape(-1, value.shape[-1])).reshape(value.shape[:-1])
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        shape = self.shape(sample_shape)
+        with torch.no_grad():
+            return self.draw(shape[:-1].numel(), noise.generator_from_torch()).reshape(shape)

@@ -59,11 +59,11 @@ def _surprise_among(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return np.log(len(reference) / np.maximum(as_low, _TAIL)) + np.maximum(threshold - scores - 1e-9, 0) / reach
 
 
-def calibrate(folds: Iterable[tuple[Judge, Tensor]], rng: np.random.Generator) -> Calibration:
-    """Collect surprises from pairs of a model and rows that it did not see."""
-    observed, surprises = [], []
+def calibrate(folds: Iterable[tuple[Judge, Tensor]], rng: np.random.Generator, with_gaps: bool) -> Calibration:
+    """Collect surprises from pairs of a model and rows that it did not see, as they are and perhaps ``with_gaps``."""
+    observed, surprises, shares = [], [], _HIDDEN_SHARES if with_gaps else _HIDDEN_SHARES[:1]
     for judge, x in folds:
-        masks = np.stack([rng.random((_MASKS, x.shape[1])) < share for share in _HIDDEN_SHARES])
+        masks = np.stack([rng.random((_MASKS, x.shape[1])) < share for share in shares])
         masks[masks.all(-1)] = np.arange(x.shape[1]) != rng.integers(x.shape[1])
         levels = x.masked_fill(torch.from_numpy(masks[:, rng.integers(_MASKS, size=len(x))]), torch.nan)
         observed.append((~levels.isnan()).sum(-1))

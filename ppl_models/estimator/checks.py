@@ -29,6 +29,12 @@ def tolerance(value: Any) -> float:
     return float(value)
 
 
+def positive(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be a positive number, got {value!r}.")
+    return float(value)
+
+
 def usable_device(name: Any) -> torch.device:
     try:
         return torch.zeros(1, dtype=torch.float64, device=name or "cpu").device

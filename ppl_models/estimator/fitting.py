@@ -56,6 +56,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
     _kinds: ClassVar[Any]  # the column types that the model takes
     _methods: ClassVar[tuple] = ("em", "svi")
     _uses_y: ClassVar[bool] = False
+    _sizes_batches: ClassVar[bool] = False  # whether ``batch_size`` may be None
 
     _: KW_ONLY
     method: Any = "em"
@@ -63,7 +64,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
     n_init: int | None = None
     max_iter: int = 5000
     tol: float = 1e-6
-    batch_size: int = 1024
+    batch_size: Any = 1024
     random_state: Any = None
     device: Any = "cpu"
     progress: bool = True
@@ -93,7 +94,9 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
             None if self.n_init is None else checks.whole_number(self.n_init, "n_init"),
             checks.whole_number(self.max_iter, "max_iter"),
             checks.tolerance(self.tol),
-            checks.whole_number(self.batch_size, "batch_size"),
+            0
+            if self.batch_size is None and self._sizes_batches
+            else checks.whole_number(self.batch_size, "batch_size"),
             bool(self.progress),
         )
 
@@ -127,20 +130,21 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
                 argument. Other models ignore it.
             sample_weight: how many times each row counts.
         """
-        settings, rng, given = self._settings(), make_rng(self.random_state), self._given(X, y, sample_weight)
+        return self._fit(self._given(X, y, sample_weight))
+
+    def _fit(self, given: Given, **more: Any) -> Self:
+        settings, rng = self._settings(), make_rng(self.random_state)
         schema = self._detect(given)
         x = encode(given.table, schema.locate(given.table, type(self).__name__))
         for j in np.flatnonzero(np.isnan(x.numpy()[:100]).all(0)):
             if x[:, j].isnan().all():
                 raise empty_column(schema.columns[j].name)
-        learned, rows = self._learn(given, schema, self._grouped(given.table, x), settings, rng)
+        learned, rows = self._learn(given, schema, self._grouped(given.table, x), settings, rng, **more)
         self._adopt(schema, learned, rng)
         self._keep_for_calibration(rows, x)
         if settings.tol and not self.converged_:
-            message = (
-                f"{type(self).__name__} did not converge within max_iter={settings.max_iter}. Raise max_iter or tol."
-            )
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            reason = self._attributes.get("stopped") or f"within max_iter={settings.max_iter}. Raise max_iter or tol."
+            warnings.warn(f"{type(self).__name__} did not converge {reason}", ConvergenceWarning, stacklevel=3)
         return self
 
     def _adopt(self, schema: Schema, learned: Learned, rng: np.random.Generator) -> None:

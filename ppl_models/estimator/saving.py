@@ -26,11 +26,15 @@ def _to_json(value: Any) -> Any:
     """An option or attribute. Generators and callables are not saved."""
     if isinstance(value, Mapping):
         return {"dict": [[label_to_json(key), _to_json(item)] for key, item in value.items()]}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if callable(value) or isinstance(value, np.random.Generator | np.random.RandomState):
         return None
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if isinstance(value, list):
+    if isinstance(value, list | set | frozenset | range) or (
+        isinstance(value, tuple) and any(isinstance(item, list) for item in value)
+    ):
         return [_to_json(item) for item in value]
     return str(value) if isinstance(value, torch.device) else label_to_json(value)
 
@@ -68,8 +72,7 @@ class Estimator(Bayesian):
             "converged": self.converged_,
             "seed": self._seed,
         }
-        groups = {"params": self.params_, **self._tensors()}
-        tensors = {f"{label}.{name}": value for label, members in groups.items() for name, value in members.items()}
+        tensors = modelfile.flatten({"params": self.params_, **self._tensors()})
         modelfile.write(path, record, tensors | {"history": torch.from_numpy(self.history_)})
 
     @classmethod

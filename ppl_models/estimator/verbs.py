@@ -138,7 +138,7 @@ class RowVerbs(Fittable):
         """The input, p(target | the other observed cells) for each row, and the target's column."""
         self._check_fitted()
         if target is None:
-            raise ValueError(f"{type(self).__name__} has no hidden state. Name the column to predict with target=.")
+            raise ValueError(f"{type(self).__name__} has no one hidden state. Name the column to predict with target=.")
         j = self.schema_.index(target)
         column = self.schema_.columns[j]
         if not column.categories:
@@ -186,9 +186,7 @@ class RowVerbs(Fittable):
             return
         folds = min(size, math.ceil(_FOLDS * size / rows.total))
         for fold in picks[torch.from_numpy(rng.permutation(size))].tensor_split(folds):
-            left = rows.weights.index_add(0, fold, -torch.ones_like(fold).double())
-            rest: Rows = rows._replace(weights=left).take(left > 1e-9)
-            yield self._judge_from(rest, rng, afresh=rows.total <= size), rows.x[fold].cpu()
+            yield self._judge_from(rows.without(fold), rng, afresh=rows.total <= size), rows.x[fold].cpu()
 
     @abstractmethod
     def _judge_from(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Judge:
@@ -198,7 +196,7 @@ class RowVerbs(Fittable):
         kept = self._calibration_rows  # read first: another thread drops it only after setting the calibration
         if self._calibration is None:
             rng = np.random.default_rng(self._seed + 1)
-            self._calibration = anomaly.calibrate(self._held_out(kept, rng), rng)
+            self._calibration = anomaly.calibrate(self._held_out(kept, rng), rng, self.family_.has_cheap_gaps)
             self._calibration_rows = None
         return self._calibration
 

@@ -51,6 +51,11 @@ class Family(ABC):
     n_parameters: int
     score_kind = "exact"
 
+    @property
+    def has_cheap_gaps(self) -> bool:
+        """Whether tens of thousands of rows with many gaps can be scored in seconds."""
+        return True
+
     @abstractmethod
     def chunks(self, n: int) -> list[slice]:
         """The pieces in which the methods below take ``n`` rows. They may be called from several threads."""
@@ -94,18 +99,14 @@ class Family(ABC):
         """A table like ``x[rows]`` from each draw."""
 
 
-class ConjugateFamily(Family):
-    """A family with a frozen prior and closed-form steps, which the EM and Gibbs loops drive.
-
-    The steps take ``params`` with one leading axis, over restarts or chains.
-    """
+class StoryFamily(Family):
+    """A family whose story draws its parameters at global sites, from a frozen prior."""
 
     prior: Params
     shapes: dict[str, tuple[int, ...]]  # of ``params``
     row_cost: float  # multiplications to score one row
     row_width: int  # numbers of working memory to do so
     n_columns: int
-    has_local_optima = True
     user_guide: Any = None  # the trained ``UserCode``, if SVI was given a guide
 
     @abstractmethod
@@ -119,25 +120,6 @@ class ConjugateFamily(Family):
     @abstractmethod
     def params_from(self, sites: Params) -> Params:
         """The inverse of ``sites``."""
-
-    @abstractmethod
-    def starts(self, rows: Rows, numbers: range, rng: np.random.Generator) -> Params:
-        """Starting points for the restarts with these numbers."""
-
-    @abstractmethod
-    def expect(self, params: Params, rows: Rows, rng: np.random.Generator | None = None) -> Sums:
-        """Sufficient statistics, and ``log_likelihood``. Those of different rows add.
-
-        They are averaged over what is hidden, as in an E-step. With ``rng``, what is hidden is drawn instead.
-        """
-
-    @abstractmethod
-    def maximise(self, params: Params, sums: Sums) -> Params:
-        """The M-step. It must return valid parameters even if ``params`` were not normalised."""
-
-    @abstractmethod
-    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
-        """The Gibbs step. An extra key, ``held``, marks values that could not move."""
 
     @abstractmethod
     def log_prior(self, params: Params) -> Tensor | float:
@@ -186,12 +168,48 @@ class ConjugateFamily(Family):
 
     def prior_draws(self, n: int, x: Tensor, rng: np.random.Generator) -> Params:
         with isolated(rng, x.device):
+            traces = [pyro.poutine.trace(self.story).get_trace(n=0) for _ in range(n)]
+            return stack([self.params_from(_values(trace)) for trace in traces])
+
+    def log_likelihoods(self, draws: Params, x: Tensor, rows: Tensor) -> Tensor:
+        return torch.stack([self.log_prob(select(draws, i), x[rows]).cpu() for i in range(count(draws))])
+
+    def replicate(self, draws: Params, x: Tensor, rows: Tensor, rng: np.random.Generator) -> Tensor:
+        return torch.stack([self.simulate(select(draws, i), len(rows), rng) for i in range(count(draws))])
+
+
+class ConjugateFamily(StoryFamily):
+    """A family with closed-form steps, which the EM and Gibbs loops drive.
+
+    The steps take ``params`` with one leading axis, over restarts or chains. So do the story and ``log_prob``.
+    """
+
+    has_local_optima = True
+
+    @abstractmethod
+    def starts(self, rows: Rows, numbers: range, rng: np.random.Generator) -> Params:
+        """Starting points for the restarts with these numbers."""
+
+    @abstractmethod
+    def expect(self, params: Params, rows: Rows, rng: np.random.Generator | None = None) -> Sums:
+        """Sufficient statistics, and ``log_likelihood``. Those of different rows add.
+
+        They are averaged over what is hidden, as in an E-step. With ``rng``, what is hidden is drawn instead.
+        """
+
+    @abstractmethod
+    def maximise(self, params: Params, sums: Sums) -> Params:
+        """The M-step. It must return valid parameters even if ``params`` were not normalised."""
+
+    @abstractmethod
+    def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
+        """The Gibbs step. An extra key, ``held``, marks values that could not move."""
+
+    def prior_draws(self, n: int, x: Tensor, rng: np.random.Generator) -> Params:
+        with isolated(rng, x.device):
             with pyro.plate("draws", n, dim=-2):
                 trace = pyro.poutine.trace(self.story).get_trace(n=1)
-            return select(
-                self.params_from({name: site["value"] for name, site in trace.iter_stochastic_nodes()}),
-                (slice(None), 0),
-            )
+            return select(self.params_from(_values(trace)), (slice(None), 0))
 
     def _batches(self, draws: Params, n_rows: int) -> list[slice]:
         return split(count(draws), math.ceil(count(draws) * (n_rows * self.row_width + self.size) / _STORY_CELLS))
@@ -217,6 +235,10 @@ class ConjugateFamily(Family):
         return out
 
 
+def _values(trace: Any) -> Params:
+    return {name: site["value"] for name, site in trace.iter_stochastic_nodes()}
+
+
 def count(params: Params) -> int:
     """The length of the leading axis. A model without global sites has one setting of them."""
     return next((value.shape[0] for value in params.values()), 1)
@@ -235,10 +257,10 @@ def select(params: Params, index: Any) -> Params:
     return {name: value[index] for name, value in params.items()}
 
 
-def check_possible(scores: Tensor) -> None:
+def check_possible(scores: Tensor | np.ndarray) -> None:
     """Nothing can be inferred from a row that cannot happen."""
     if not bool((scores > -math.inf).all()):
         raise ValueError(
-            "The observed cells of a row have probability zero under this model, so nothing follows from them. "
+            "The evidence is impossible: a row's observed cells have probability zero, so nothing follows from them. "
             "score_samples gives such rows minus infinity. The default prior rules nothing out."
         )

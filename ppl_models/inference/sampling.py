@@ -8,7 +8,7 @@ import pyro
 from ppl_models.components.base import Params
 from ppl_models.inference import em
 from ppl_models.inference.approximate import fit_normal, normal_draws
-from ppl_models.inference.family import ConjugateFamily, Draws, Settings, select, stack
+from ppl_models.inference.family import ConjugateFamily, Draws, Settings, StoryFamily, select, stack
 from ppl_models.inference.gibbs import GibbsUnsuited, gibbs
 from ppl_models.inference.nuts import nuts
 from ppl_models.inference.runtime import isolated
@@ -32,9 +32,8 @@ class Request(NamedTuple):
         return Settings(1, SVI_STEPS, 0, SVI_BATCH, self.progress)
 
 
-def _by_gradients(
-    family: ConjugateFamily, modes: Params, rows: Rows, request: Request, rng: np.random.Generator
-) -> Draws:
+def by_gradients(family: StoryFamily, modes: Params, rows: Rows, request: Request, rng: np.random.Generator) -> Draws:
+    """NUTS or SVI, with a chain from around each of ``modes``."""
     with isolated(rng, rows.x.device), pyro.validation_enabled(False):
         target = collapsed_target(family, select(modes, 0))
         # A mode on the edge of its support lies far out in the free space, where the posterior has no mass.
@@ -55,7 +54,7 @@ def _by_gradients(
                 request.target_accept,
                 request.progress,
             )
-        return found._replace(params=family.params_from(found.params))
+        return Draws(family.params_from(found.params), found.stats, {"inference_method": "nuts", **found.attrs})
 
 
 def sample_posterior(
@@ -78,5 +77,5 @@ def sample_posterior(
         except GibbsUnsuited:
             if request.method:
                 raise
-    found = _by_gradients(family, modes, rows, request, rng)
-    return Draws(align(found.params), found.stats, {"inference_method": "nuts", **found.attrs})
+    found = by_gradients(family, modes, rows, request, rng)
+    return found._replace(params=align(found.params))

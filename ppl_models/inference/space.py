@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ppl_models.components.base import Params
-from ppl_models.inference.family import ConjugateFamily
+from ppl_models.inference.family import StoryFamily
 from ppl_models.kernels.rows import Rows
 
 MOST_CORRELATED = 400  # beyond this many numbers, a Gaussian approximation treats them as independent
@@ -102,7 +102,7 @@ def site_priors(story: Callable, sites: Params) -> dict[str, Any]:
     return {name: site["fn"] for name, site in trace.nodes.items() if name in sites}
 
 
-def collapsed_target(family: ConjugateFamily, pivot: Params) -> Target:
+def collapsed_target(family: StoryFamily, pivot: Params) -> Target:
     """A family's posterior, with the hidden states summed out."""
 
     def terms(sites: Params, rows: Rows) -> Iterator[Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ppl_models.components.base import Params
 from ppl_models.inference import em, mistakes
 from ppl_models.inference.approximate import weighed
-from ppl_models.inference.family import ConjugateFamily, Draws, Fit, Settings, select, stack
+from ppl_models.inference.family import ConjugateFamily, Draws, Fit, Settings, StoryFamily, select, stack
 from ppl_models.inference.guides import PointGuide, completed, new_prefix
 from ppl_models.inference.space import collapsed_target
 from ppl_models.inference.trainer import ScaleRows, batch_size, minibatches, train
@@ -39,7 +39,7 @@ def is_autoguide_class(guide: Any) -> bool:
     return isinstance(guide, type) and issubclass(guide, AutoGuide)
 
 
-def adopt_guide(family: ConjugateFamily, guide: Any, start: Params) -> UserCode:
+def adopt_guide(family: StoryFamily, guide: Any, start: Params) -> UserCode:
     """A user's guide, or an instance of their AutoGuide class that starts from ``start``."""
     if is_autoguide_class(guide):
         sites = family.sites(start)

@@ -1,7 +1,9 @@
-"""The gradient loop behind ``method="svi"``."""
+"""The gradient loop behind ``method="svi"`` and every model that is trained in epochs."""
 
 import math
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pyro
@@ -45,21 +47,91 @@ def minibatches(rows: Rows, size: int, rng: np.random.Generator) -> Iterator[Row
         yield batch
 
 
-class _Schedule:
+class Optimiser:
+    """Adam over leaves that each have a first learning rate, with decoupled weight decay on matrices."""
+
+    def __init__(self, leaves: list[tuple[Tensor, float]], decay: float = 0.0, clip: float | None = None) -> None:
+        self.leaves, self.clip, self.usual_norm = [leaf for leaf, _ in leaves], clip, math.inf
+        groups: dict[tuple, list[Tensor]] = {}
+        for leaf, rate in leaves:
+            groups.setdefault((rate, decay * (leaf.dim() > 1)), []).append(leaf)
+        self.adam = torch.optim.AdamW(
+            [{"params": members, "first": rate, "weight_decay": own} for (rate, own), members in groups.items()],
+            betas=(0.9, 0.99),
+            fused=True,
+        )
+
+    def _clipped(self) -> bool:
+        """Shorten a gradient to ``clip`` times the usual length. One that is not finite is of no use."""
+        slopes = [leaf.grad for leaf in self.leaves if leaf.grad is not None]
+        norm = float(torch.nn.utils.get_total_norm(slopes, foreach=True))
+        if not math.isfinite(norm):
+            return False
+        if norm > (longest := (self.clip or 0) * self.usual_norm) > 0:
+            torch._foreach_mul_(slopes, longest / norm)
+            norm = longest
+        self.usual_norm = norm if self.usual_norm in (0, math.inf) else 0.95 * self.usual_norm + 0.05 * norm
+        return True
+
+    def step(self, factor: float) -> None:
+        for group in self.adam.param_groups:
+            group["lr"] = group["first"] * factor
+        if self.clip is None or self._clipped():
+            self.adam.step()
+        for leaf in self.leaves:  # ``zero_grad`` costs a twentieth of a small model's step
+            leaf.grad = None
+
+
+class Course(ABC):
+    """What sets the learning rate and ends the training."""
+
+    optimiser: Optimiser | None = None
+
+    @abstractmethod
+    def factor(self) -> float:
+        """The share of the first learning rate for the next step."""
+
+    @abstractmethod
+    def is_over(self, objective: float) -> bool:
+        """Take note of a step."""
+
+
+def descend(slopes: Callable[[Any], float], batches: Iterable, course: Course) -> None:
+    """The loop. ``slopes`` leaves a batch's gradient on the leaves, and returns its objective per row."""
+    with torch.enable_grad(), pyro.validation_enabled(False):  # a trial run has checked the story
+        for batch in batches:
+            objective = slopes(batch)
+            if course.optimiser is not None:
+                course.optimiser.step(course.factor())
+            if course.is_over(objective):
+                break
+
+
+class _Plateaus(Course):
     """Cut the learning rate whenever the objective stops rising. The last cut means convergence."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.tol, self.max_iter = settings.tol, settings.max_iter
+    def __init__(self, settings: Settings, bar: Any) -> None:
+        self.tol, self.max_iter, self.bar = settings.tol, settings.max_iter, bar
         self.cuts, self.misses, self.best, self.judged = 0, 0, -math.inf, 0
+        self.history: list[float] = []
 
-    def update(self, history: list[float]) -> None:
-        if not self.tol:  # a fixed number of steps: spread the cuts over them
+    def factor(self) -> float:
+        return _DECAY**self.cuts
+
+    def is_over(self, objective: float) -> bool:
+        history = self.history
+        history.append(objective)
+        self.bar.update()
+        if self.optimiser is None:  # there is nothing to train
+            self.cuts = _DECAYS
+        elif not self.tol:  # a fixed number of steps: spread the cuts over them
             self.cuts = len(history) * _DECAYS // (self.max_iter + 1)
         elif len(history) - self.judged >= max(20, self.judged // 16):  # slow progress needs a long average to show
             level, self.judged = float(np.mean(history[self.judged :])), len(history)
             self.misses, self.best = 0 if level > self.best + 10 * self.tol else self.misses + 1, max(level, self.best)
             if self.misses == 2:
                 self.cuts, self.misses, self.best = self.cuts + 1, 0, level
+        return self.cuts == _DECAYS or len(history) == self.max_iter
 
 
 def train(
@@ -69,39 +141,28 @@ def train(
     settings: Settings,
     rate: Callable[[str, Tensor], float],
 ) -> tuple[np.ndarray, bool]:
-    """Fit the parameters in the current store with Adam. Return the ELBO per row at each step, and convergence.
+    """Fit the parameters in the current store. Return the ELBO per row at each step, and convergence.
 
     Args:
         loss: minus the ELBO of all ``total`` rows, estimated from a batch.
         rate: the first learning rate of a parameter, given its name.
     """
-    schedule, history, optimiser = _Schedule(settings), [], None
-    bar = progress_bar("SVI", None if settings.tol else settings.max_iter, settings.progress)
-    with bar, torch.enable_grad(), pyro.validation_enabled(False):  # a trial run has checked the story
-        for batch in batches:
-            value = torch.as_tensor(loss(batch))
-            history.append(-value.item() / total)
-            if not math.isfinite(history[-1]):
-                raise ValueError(
-                    f"The ELBO is {history[-1]} at step {len(history)}. Check that the data and the guide stay within "
-                    "each site's support and that scales are constrained to be positive. With prior=None, a variance "
-                    "may have fallen to zero."
-                )
-            if not value.requires_grad:
-                return np.array(history), True
-            if optimiser is None:
-                leaves = [(leaf, rate(name, leaf)) for name, leaf in pyro.get_param_store().named_parameters()]
-                rates = sorted({first for _, first in leaves})
-                groups = [{"params": [leaf for leaf, own in leaves if own == first]} for first in rates]
-                optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
-            for group, first in zip(optimiser.param_groups, rates):
-                group["lr"] = first * _DECAY**schedule.cuts
+
+    def slopes(batch: Rows) -> float:
+        value = torch.as_tensor(loss(batch))
+        if not math.isfinite(elbo := -value.item() / total):
+            raise ValueError(
+                f"The ELBO is {elbo} at step {len(course.history) + 1}. Check that the data and the guide stay within "
+                "each site's support and that scales are constrained to be positive. With prior=None, a variance "
+                "may have fallen to zero."
+            )
+        if value.requires_grad:
             value.backward()
-            optimiser.step()
-            for leaf, _ in leaves:  # ``zero_grad`` costs a twentieth of a small model's step
-                leaf.grad = None
-            schedule.update(history)
-            bar.update()
-            if schedule.cuts == _DECAYS or len(history) == settings.max_iter:
-                break
-    return np.array(history), schedule.cuts == _DECAYS
+            if course.optimiser is None:  # the first step has filled the store
+                named = pyro.get_param_store().named_parameters()
+                course.optimiser = Optimiser([(leaf, rate(name, leaf)) for name, leaf in named])
+        return elbo
+
+    with progress_bar("SVI", None if settings.tol else settings.max_iter, settings.progress) as bar:
+        descend(slopes, batches, course := _Plateaus(settings, bar))
+    return np.array(course.history), course.cuts == _DECAYS

@@ -23,7 +23,7 @@ class Column:
     ordered: bool = False
 
     @cached_property
-    def _codes(self) -> dict[Any, int]:
+    def codes(self) -> dict[Any, int]:
         return {category: code for code, category in enumerate(self.categories)}
 
     @cached_property
@@ -38,13 +38,13 @@ class Column:
             return self._checked(as_numbers(values, self.name))
         positions, found = pd.factorize(values)
         labels = found.tolist()
-        if unknown := [label for label in labels if label not in self._codes]:
+        if unknown := [label for label in labels if label not in self.codes]:
             raise ValueError(
                 f"Column {self.name!r} holds {unknown[0]!r}, which is not among its categories "
                 f"{preview(self.categories)}. Replace it by NaN, or declare it before fitting by giving the column a "
                 "pandas categorical dtype that lists it."
             )
-        return np.array([*(self._codes[label] for label in labels), np.nan])[positions]
+        return np.array([*(self.codes[label] for label in labels), np.nan])[positions]
 
     def _checked(self, numbers: np.ndarray) -> np.ndarray:
         if (huge := np.abs(numbers) > LARGEST).any():

@@ -104,6 +104,14 @@ def _binary(name: Any, labels: list) -> list:
     )
 
 
+def two_valued(table: Table, j: int) -> bool:
+    """Whether a column can only be read as binary: zeros and ones, booleans, or two labels."""
+    values = table.series(j)
+    labels = tally(values[:200], None)[0]
+    labels = labels if len(labels) > 2 else tally(values, None)[0]
+    return len(labels) <= 2 and all(label in (0, 1) or not isinstance(label, int | float) for label in labels)
+
+
 def _column(table: Table, j: int, kinds: tuple[str, ...], kind: str | None, weights: np.ndarray | None) -> Column:
     name, values, declared = table.names[j], table.series(j), kind is not None
     listed = isinstance(values.dtype, pd.CategoricalDtype)
@@ -160,11 +168,26 @@ def declared_types(column_types: Any, table: Table, kinds: tuple[str, ...], owne
     return column_types
 
 
+def is_zeros_and_ones(table: Table) -> bool:
+    """Whether every cell is the number 0, the number 1 or a gap."""
+    numbers = table.numbers(list(range(table.width)))
+    if numbers is None or not numbers.size:
+        return False
+    blocks = np.array_split(numbers, -(-numbers.size // 2**16))
+    return not any(((block != 0) & (block != 1) & (block == block)).any() for block in blocks)
+
+
 def detect_schema(
-    table: Table, kinds: tuple[str, ...], column_types: Any, weights: np.ndarray | None, owner: str
+    table: Table, kinds: tuple[str, ...], column_types: Any, weights: np.ndarray | None, owner: str, otherwise: str = ""
 ) -> Schema:
-    """Type each column as one of ``kinds``, following ``column_types`` where it speaks."""
-    declared = declared_types(column_types, table, kinds, owner)
+    """Type each column as one of ``kinds``, following ``column_types`` where it speaks and ``otherwise`` elsewhere."""
+    declared, kinds = declared_types(column_types, table, kinds, owner), (otherwise,) if otherwise else kinds
+    if kinds == ("binary",) and not declared and is_zeros_and_ones(table):
+        coins = (
+            Column(name, "binary", dtype, (False, True) if dtype.lower().startswith("bool") else (0, 1))
+            for name, dtype in zip(table.names, table.dtypes)
+        )
+        return Schema(tuple(coins), tuple(table.names), table.container, table.flat)
     if kinds == ("real",) and not declared and (numbers := table.numbers(list(range(table.width)))) is not None:
         # Only a column that starts with whole numbers can be an identifier.
         suspects = (numbers[:_ENOUGH_ROWS] == np.rint(numbers[:_ENOUGH_ROWS])).all(0) & table.named

@@ -15,11 +15,16 @@ FORMAT_VERSION = 1
 _KEY = "ppl_models"
 
 
-def write_atomically(path: str | os.PathLike, content: bytes) -> None:
-    """Replace ``path`` in one step, so that a failure leaves what was there before."""
+def check_folder(path: str | os.PathLike) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+    return target
+
+
+def write_atomically(path: str | os.PathLike, content: bytes) -> None:
+    """Replace ``path`` in one step, so that a failure leaves what was there before."""
+    target = check_folder(path)
     scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with scratch.open("xb") as file:
@@ -39,6 +44,10 @@ def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
         digest.update(name.encode())
         digest.update(tensors[name].numpy().tobytes())
     return digest.hexdigest()
+
+
+def flatten(groups: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{label}.{name}": value for label, members in groups.items() for name, value in members.items()}
 
 
 def write(path: str | os.PathLike, record: dict[str, Any], tensors: dict[str, Tensor]) -> None:

@@ -48,6 +48,11 @@ class Rows(NamedTuple):
             self.x.to(device), self.weights.to(device), None if self.labels is None else self.labels.to(device)
         )
 
+    def without(self, picks: Tensor) -> "Rows":
+        """What is left when each pick has taken one unit of weight from its row."""
+        left = self.weights.index_add(0, picks, -torch.ones_like(picks).double())
+        return self._replace(weights=left).take(left > 1e-9)
+
     def merged(self) -> "Rows":
         """Merge equal rows, if few are distinct, and order a small table by content.
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from ppl_models.components.base import Component, Params, Quantity, require
 from ppl_models.estimator import checks
 from ppl_models.estimator.conjugate import ConjugateEstimator
-from ppl_models.estimator.fitting import Learned
-from ppl_models.inference.family import ConjugateFamily, Fit, check_possible, count, select
-from ppl_models.inference.runtime import isolated, make_rng
+from ppl_models.inference.family import ConjugateFamily, check_possible, count, select
+from ppl_models.inference.runtime import isolated
 from ppl_models.inference.seeding import seed_weights
 from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema
@@ -183,7 +182,6 @@ class StateModel(ConjugateEstimator):
 
     def _from(self, columns: Sequence[Column], named: bool, given: Mapping[str, Any]) -> Self:
         """Adopt known parameters. The weak prior is scaled to rows simulated from them."""
-        self._settings()
         names = tuple(column.name for column in columns)
         require(len(set(names)) == len(names) > 0, f"A model needs columns with different names, got {list(names)}.")
         schema, device = (
@@ -198,8 +196,7 @@ class StateModel(ConjugateEstimator):
         weak = self._weak_prior(component, Rows(x, x.new_ones(len(x))))
         family = self._structure(component, checks.override_prior(weak, self.prior))
         params = {name: value.to(device) for name, value in family.from_quantities(given).items()}
-        self._adopt(schema, Learned(family, Fit(params, np.empty(0), True), {}), make_rng(self.random_state))
-        return self
+        return self._adopt_params(schema, family, params)
 
     def _tables(self) -> list[np.ndarray]:
         """``probs_``, cut into one array for each categorical column."""

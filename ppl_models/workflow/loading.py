@@ -1,4 +1,4 @@
-"""Opening a saved model."""
+"""Opening a saved model or a network file."""
 
 import os
 from typing import Any
@@ -6,19 +6,36 @@ from typing import Any
 import ppl_models
 from ppl_models.estimator.saving import Estimator
 from ppl_models.io import modelfile
+from ppl_models.io.networks import parse_network
 
 
-def load(path: str | os.PathLike, model: Any = None, guide: Any = None, *, device: Any = "cpu") -> Any:
+def load(path: str | os.PathLike, model: Any = None, guide: Any = None, *, device: Any = "cpu", **code: Any) -> Any:
     """Open a file that ``save`` wrote. No code in it is run.
 
     The file holds the fitted values of a user's own ``model`` and ``guide`` but not their code, so pass them again.
+    The same goes for an ``energy``, by that name.
     """
     record, tensors = modelfile.read(path)
+    if "job" in record:
+        raise ValueError(f"{path} is a training checkpoint. Pass it as checkpoint= and call fit, then save the model.")
     name = str(record.get("model"))
     cls = getattr(ppl_models, name) if name in ppl_models.__all__ else None
     if not (isinstance(cls, type) and issubclass(cls, Estimator)):
         raise ValueError(f"{path} holds a {name} model, which this release does not have. Upgrade ppl_models.")
     try:
-        return cls._restore(record, tensors, device=device, guide=guide, **({} if model is None else {"model": model}))
+        given = {name: value for name, value in {"model": model, "guide": guide, **code}.items() if value is not None}
+        return cls._restore(record, tensors, device=device, **given)
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise ValueError(f"{path} cannot be opened: {error}") from error
+
+
+def read_network(path: str | os.PathLike) -> Any:
+    """The ``BayesianNetwork`` or ``MarkovNetwork`` in a ``.bif`` or ``.uai`` file, which may be compressed as ``.gz``.
+
+    In a UAI file, variables and states are the integers from 0.
+    """
+    file = parse_network(path)
+    try:
+        return (ppl_models.BayesianNetwork if file.directed else ppl_models.MarkovNetwork)._from_file(file)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

@@ -191,6 +191,17 @@ def store8(typing: Any, matrix: Any, row: Any, start: Any, value: Any) -> Any:
     return types.none(matrix, types.intp, types.intp, value), emit
 
 
+@intrinsic
+def where_positive8(typing: Any, test: Any, value: Any) -> Any:
+    """``value if test > 0 else 0`` in each of eight lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zeros = ir.Constant(args[0].type, None)
+        return builder.select(builder.fcmp_ordered(">", args[0], zeros), args[1], zeros)
+
+    return _EIGHT(test, value), emit
+
+
 _TAYLOR = np.array([1 / math.factorial(order) for order in range(12, -1, -1)])
 
 
