@@ -14,12 +14,17 @@ from pyro.infer import MCMC, NUTS, SVI, Predictive, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from zoo import CASES, fitted, new, whole_space
+from zoo import CASES, EM_CASES, fitted, new, whole_space
 
 import ppl_models as ppl
 
-pytestmark = pytest.mark.parametrize("name", CASES)
+by_em = pytest.mark.only(EM_CASES)
 ELBO = TraceEnum_ELBO(max_plate_nesting=1, strict_enumeration_warning=False)
+
+
+def pytest_generate_tests(metafunc):
+    only = metafunc.definition.get_closest_marker("only")
+    metafunc.parametrize("name", only.args[0] if only else CASES)
 
 
 def probabilities(model):
@@ -51,6 +56,7 @@ def test_fast_score_equals_pyros_enumeration_of_the_story(name):
     np.testing.assert_allclose([log_joint(row[None]) - log_prior for row in x], model.score_samples(X), atol=1e-8)
 
 
+@by_em
 def test_em_climbs_the_storys_log_joint(name):
     """Between two fits, EM's objective changes by what Pyro computes from the story, prior included."""
     X = CASES[name].data()
@@ -59,6 +65,7 @@ def test_em_climbs_the_storys_log_joint(name):
     assert joints[1] - joints[0] == pytest.approx(len(X) * np.diff(fits[2].history_)[1], abs=1e-7)
 
 
+@by_em
 def test_em_ends_where_the_story_has_no_slope(name):
     X = CASES[name].data()
     model = new(name, tol=1e-13).fit(X)
@@ -130,6 +137,7 @@ def test_denoising_is_the_posterior_over_the_clean_row(name):
 
 @pytest.mark.parametrize("prior", ["weak", None])
 @pytest.mark.parametrize("tol", [0, 1e-10])
+@by_em
 def test_em_never_lowers_its_objective(name, prior, tol):
     passes = 5000 if tol else 40
     if name.startswith("Factor") and prior is None and tol:  # a noise variance creeps towards zero without end
@@ -144,6 +152,7 @@ def test_em_never_lowers_its_objective(name, prior, tol):
             assert model.history_[-1] - 1e-12 <= model.score(X) < model.history_[-1] + 1e-2
 
 
+@by_em
 def test_em_and_svi_agree(name):
     X = CASES[name].data()
     svi = new(name, method="svi").fit(X)
@@ -163,11 +172,14 @@ def test_stock_svi_trains_the_guide_and_leaves_the_model_alone(name):
 @pytest.mark.parametrize("parallel", [False, True])
 def test_stock_predictive_simulates_from_the_fit(name, parallel):
     model = fitted(name)
+    if parallel and name not in EM_CASES:
+        pytest.skip("this story takes one setting of its parameters at a time")
     predictive = Predictive(model.model_, guide=model.guide_, num_samples=3)
     if parallel:
-        sites = {site: value[:, None] for site, value in Predictive(model.guide_, num_samples=3)().items()}
-        predictive = Predictive(model.model_, sites, parallel=True)
-    draws = predictive(n=2000)["x"]
+        values = {site: value[:, None] for site, value in Predictive(model.guide_, num_samples=3)().items()}
+        predictive = Predictive(model.model_, values, parallel=True)
+    found = predictive(n=2000)
+    draws = found["x"] if "x" in found else torch.stack([found[column] for column in CASES[name].columns], -1)
     assert draws.shape == (3, 2000, len(model.schema_.columns))
     rows, own = draws.flatten(end_dim=1).numpy(), model.to_tensor(model.sample(6000, random_state=0)).numpy()
     assert stats.ttest_ind(rows, own).pvalue.min() > 1e-4
@@ -196,9 +208,14 @@ def test_sampling_runs_the_story(name, monkeypatch):
 def test_save_and_load(name, tmp_path):
     model, X = fitted(name), CASES[name].data(seed=1)
     model.save(tmp_path / "model.ppl")
-    for copy in (ppl.load(tmp_path / "model.ppl"), pickle.loads(pickle.dumps(model))):
-        assert (type(copy), copy.get_params(), copy.schema_) == (type(model), model.get_params(), model.schema_)
-        assert (copy.converged_, copy.n_iter_, copy.n_parameters_) == (True, model.n_iter_, model.n_parameters_)
+    code = {option: value for option, value in model.get_params().items() if callable(value)}
+    for copy in (ppl.load(tmp_path / "model.ppl", **code), pickle.loads(pickle.dumps(model))):
+        assert (type(copy), copy.get_params() | code, copy.schema_) == (type(model), model.get_params(), model.schema_)
+        assert (copy.converged_, copy.n_iter_, copy.n_parameters_) == (
+            bool(model.tol),
+            model.n_iter_,
+            model.n_parameters_,
+        )
         np.testing.assert_array_equal(copy.score_samples(X), model.score_samples(X))
         np.testing.assert_array_equal(copy.anomaly_pvalues(X), model.anomaly_pvalues(X))
         pd.testing.assert_frame_equal(copy.sample(5, random_state=3), model.sample(5, random_state=3))
@@ -213,7 +230,9 @@ def test_isolation(name):
     state = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate(), torch.get_num_threads()
 
     def job(seed):
-        model = new(name, method="svi", max_iter=8, tol=0, n_init=1, random_state=seed).fit(X)
+        model = new(
+            name, max_iter=8, tol=0, n_init=1, random_state=seed, **{"method": "svi"} if name in EM_CASES else {}
+        ).fit(X)
         return model.score_samples(X), model.to_tensor(model.sample(20)).numpy()
 
     with pyro.poutine.trace() as seen:
@@ -275,7 +294,7 @@ def test_weights_are_repeats(name):
 
 def test_the_iteration_cap_warns(name):
     with pytest.warns(ConvergenceWarning, match="max_iter=1"):
-        assert not new(name, max_iter=1).fit(CASES[name].data()).converged_
+        assert not new(name, max_iter=1, tol=1e-6).fit(CASES[name].data()).converged_
 
 
 def test_a_failed_fit_loses_nothing(name):
@@ -296,6 +315,7 @@ def test_free_parameters_are_counted(name):
 
 
 @pytest.mark.filterwarnings("ignore::ppl_models.PosteriorWarning")
+@by_em
 def test_the_posterior_has_every_group_and_surrounds_the_fit(name):
     model, X = fitted(name), CASES[name].data()
     result = model.posterior(X, chains=2, draws=200, random_state=0)
@@ -319,4 +339,4 @@ def test_figures(name):
     labels = {ax.get_xlabel() for ax in model.plot(CASES[name].data()).axes}
     assert labels == set(CASES[name].columns)
     texts = {text.get_text() for text in model.graph().axes[0].texts}
-    assert {"x", "rows", *model.guide_()} <= texts
+    assert set(CASES[name].columns if name.endswith("Network") else ["x", "rows", *model.guide_()]) <= texts

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 import ppl_models as ppl
 
@@ -62,6 +63,31 @@ CASES = {
     "FactorAnalysis": Case(ppl.FactorAnalysis(1), THREE_NUMBERS),
     "FactorMixture": Case(ppl.FactorMixture(2, 1), THREE_NUMBERS),
 }
+CASES["BayesianNetwork"] = Case(
+    ppl.BayesianNetwork([("coin", "colour"), ("grade", "colour"), ("coin", "flag"), ("flag", "grade")]), CATEGORIES
+)
+EM_CASES = list(CASES)
+
+
+class Quadratic(torch.nn.Module):
+    """An energy with a term for each column and each pair."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.terms = torch.nn.Parameter(torch.zeros(width * (width + 1) // 2))
+
+    def forward(self, x):
+        first, second = torch.triu_indices(x.shape[1], x.shape[1])
+        return (x[:, first] * x[:, second]) @ self.terms
+
+
+CASES |= {
+    "MarkovNetwork": Case(
+        ppl.MarkovNetwork([("coin", "colour"), ("grade", "colour"), ("flag", "grade", "coin")]), CATEGORIES
+    ),
+    "RBM": Case(ppl.RBM(3, tol=0, max_iter=6, learning_rate=0.05), ["coin", "flag", "height"]),
+    "EnergyModel": Case(ppl.EnergyModel(Quadratic(2), tol=0, max_iter=6, learning_rate=0.05), ["coin", "flag"]),
+}
 
 
 def new(name, **options):
@@ -77,7 +103,7 @@ def fitted(name):
 def whole_space(model):
     """A grid over every row that the model could produce, and the volume of one of its cells."""
     reference, axes, volume = model.sample(2000, random_state=0), {}, 1.0
-    points = 81 if len(model.schema_.columns) != 3 else 45
+    points = 45 if [column.kind for column in model.schema_.columns] == ["real"] * 3 else 81
     for column in model.schema_.columns:
         if column.kind == "real":
             values = reference[column.name]

@@ -142,7 +142,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         learned, rows = self._learn(given, schema, self._grouped(given.table, x), settings, rng, **more)
         self._adopt(schema, learned, rng)
         self._keep_for_calibration(rows, x)
-        if settings.tol and not self.converged_:
+        if (settings.tol or self._attributes.get("stopped")) and not self.converged_:
             reason = self._attributes.get("stopped") or f"within max_iter={settings.max_iter}. Raise max_iter or tol."
             warnings.warn(f"{type(self).__name__} did not converge {reason}", ConvergenceWarning, stacklevel=3)
         return self

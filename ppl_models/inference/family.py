@@ -168,7 +168,7 @@ class StoryFamily(Family):
 
     def prior_draws(self, n: int, x: Tensor, rng: np.random.Generator) -> Params:
         with isolated(rng, x.device):
-            traces = [pyro.poutine.trace(self.story).get_trace(n=0) for _ in range(n)]
+            traces = [pyro.poutine.trace(self.story).get_trace(n=1) for _ in range(n)]
             return stack([self.params_from(_values(trace)) for trace in traces])
 
     def log_likelihoods(self, draws: Params, x: Tensor, rows: Tensor) -> Tensor:

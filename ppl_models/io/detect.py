@@ -182,9 +182,9 @@ def detect_schema(
 ) -> Schema:
     """Type each column as one of ``kinds``, following ``column_types`` where it speaks and ``otherwise`` elsewhere."""
     declared, kinds = declared_types(column_types, table, kinds, owner), (otherwise,) if otherwise else kinds
-    if kinds == ("binary",) and not declared and is_zeros_and_ones(table):
+    if kinds in (("binary",), ("categorical",)) and not declared and is_zeros_and_ones(table):
         coins = (
-            Column(name, "binary", dtype, (False, True) if dtype.lower().startswith("bool") else (0, 1))
+            Column(name, kinds[0], dtype, (False, True) if dtype.lower().startswith("bool") else (0, 1))
             for name, dtype in zip(table.names, table.dtypes)
         )
         return Schema(tuple(coins), tuple(table.names), table.container, table.flat)

@@ -80,6 +80,10 @@ def parse(text: str) -> NetworkFile:
 
 
 def render(network: NetworkFile) -> str:
+    if not network.directed:  # pyAgrum takes a clique's lowest variable to change fastest, wherever it is listed
+        orders = [np.argsort(scope)[::-1].astype(int) for scope in network.scopes]
+        tables = [table.transpose(order) for table, order in zip(network.log_tables, orders)]
+        network = network._replace(scopes=[sorted(scope)[::-1] for scope in network.scopes], log_tables=tables)
     sizes = [len(states) for states in network.states.values()]
     lines = [
         "BAYES" if network.directed else "MARKOV",

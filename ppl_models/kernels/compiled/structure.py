@@ -32,7 +32,7 @@ def family_scores(
     for row in range(len(lines)):
         keys[row] = lines[row] * size + columns[child, row]
     for i in range(len(others)):
-        states, column = (sizes[others[i]], columns[others[i]]) if others[i] >= 0 else (1, columns[0])
+        states, column = sizes[others[i]] if others[i] >= 0 else 1, columns[others[i]]
         counts, joins = np.zeros(n_lines * size * states), np.uint64(others[i] >= 0)
         for row in range(len(keys)):
             counts[np.uint64(keys[row]) * np.uint64(states) + joins * np.uint64(column[row])] += weights[row]
@@ -40,7 +40,8 @@ def family_scores(
             for state in range(states):
                 total = 0.0
                 for own in range(size):
-                    if (n := counts[(line * size + own) * states + state]) > 0:
+                    n = counts[(line * size + own) * states + state]
+                    if n > 0:
                         out[i] += math.lgamma(n + 1 / size) - math.lgamma(1 / size) if bayes else n * math.log(n)
                         total += n
                 if total > 0:

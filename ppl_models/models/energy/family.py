@@ -184,7 +184,8 @@ class EnergyFamily(StoryFamily):
                 blocks = None if effort and size < 0 else self.summed(params, part, size)
                 if blocks is None:  # shared dice start afresh, so that a row's answer does not depend on the others
                     own = _fixed_dice() if dice.shared else dice
-                    blocks = iter([Block(*self.annealed(params, part, chains, steps, own))])
+                    log_weights, ends = self.annealed(params, part, chains, steps, own)
+                    blocks = iter([Block(log_weights - math.log(chains), ends)])
                 order.append(rows)
                 results.append(finish(blocks))
         return torch.cat(results)[torch.cat(order).argsort()]

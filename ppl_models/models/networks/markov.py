@@ -169,7 +169,7 @@ def _log_table(table: Any, clique: Sequence, is_energy: bool) -> np.ndarray:
     label = f"The {'energies' if is_energy else 'potentials'} of {tuple(clique)}"
     values = as_parameter(table, label, finite=not is_energy).numpy()
     require(
-        values.ndim == len(clique) and values.size,
+        values.ndim == len(clique) and values.size > 0,
         f"{label} need one axis for each variable, got shape {values.shape}.",
     )
     require(

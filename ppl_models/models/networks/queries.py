@@ -155,7 +155,7 @@ class Queryable(Network):
         """The probability of each combination of the variables' states. With ``"gibbs"`` each is an ``Estimate``."""
         family, row, numbers = self._network, self._evidence_row(evidence), self._numbers(variables)
         cells = math.prod(family.graph.sizes[numbers].tolist())
-        require(numbers, "Name at least one variable.")
+        require(len(numbers) > 0, "Name at least one variable.")
         require(
             cells <= _MOST_JOINT, f"This joint table has over {_MOST_JOINT:,} cells. Use sample(given=) to estimate it."
         )

@@ -1,0 +1,81 @@
+"""The trainer, on a small RBM."""
+
+import time
+
+import numpy as np
+import pytest
+from sklearn.exceptions import ConvergenceWarning
+
+import ppl_models as ppl
+from ppl_models.inference.epochs import Epochs
+
+X = (ppl.datasets.load_digits().iloc[:300, 18:30] > 7).to_numpy()
+
+
+@pytest.fixture(autouse=True)
+def judge_every_epoch(monkeypatch):
+    monkeypatch.setattr("ppl_models.models.energy.contrast.Contrastive.annealing_steps", 5)
+
+
+def new(**options):
+    return ppl.RBM(3, **{"max_iter": 12, "tol": 0, "random_state": 0} | options)
+
+
+def interrupt_after(monkeypatch, epochs):
+    epoch = Epochs._epoch
+
+    def until_interrupted(self):
+        if len(self.at.history) == epochs:
+            monkeypatch.setattr(Epochs, "_epoch", epoch)
+            raise KeyboardInterrupt
+        epoch(self)
+
+    monkeypatch.setattr(Epochs, "_epoch", until_interrupted)
+
+
+def test_the_best_epoch_is_kept():
+    model = new(max_iter=150, learning_rate=0.1).fit(X[:20], X_val=X[100:])
+    assert model.best_epoch_ == model.history_.argmax() + 1 < 100
+    assert model.score(X[100:]) == pytest.approx(model.history_.max(), abs=1e-4)
+
+
+def test_a_plateau_stops_the_fit():
+    model = new(tol=0.01, max_iter=2000).fit(X)
+    assert model.converged_
+    assert model.n_iter_ < 500
+
+
+def test_an_interrupted_fit_is_usable_and_resumes_where_it_stopped(monkeypatch, tmp_path):
+    whole = new().fit(X)
+    interrupt_after(monkeypatch, 5)
+    with pytest.warns(ConvergenceWarning, match="interrupted"):
+        model = new(checkpoint=tmp_path / "fit").fit(X)
+    assert (model.n_iter_, model.converged_) == (5, False)
+    assert ppl.Bernoulli().fit(X).score(X) - 0.1 < model.score(X) < whole.score(X)
+    resumed = new(checkpoint=tmp_path / "fit", random_state=None).fit(X)
+    np.testing.assert_array_equal(resumed.components_, whole.components_)
+    np.testing.assert_array_equal(resumed.history_, whole.history_)
+
+
+def test_a_checkpoint_is_never_written_over_something_else(tmp_path):
+    new(checkpoint=(path := tmp_path / "fit")).fit(X).save(tmp_path / "model.ppl")
+    (tmp_path / "notes").write_text("mine")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    for model, rows in [
+        (new(checkpoint=path), X[1:]),
+        (new(checkpoint=path, batch_size=7), X),
+        *((new(checkpoint=tmp_path / name), X) for name in ("notes", "model.ppl")),
+    ]:
+        with pytest.raises(ValueError, match=r"not a (checkpoint|model)"):
+            model.fit(rows)
+    assert before == {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match="training checkpoint"):
+        ppl.load(path)
+
+
+def test_the_time_limit(monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr("ppl_models.inference.epochs.time", type("Clock", (), {"monotonic": lambda: time.monotonic() + next(ticks)}))
+    with pytest.warns(ConvergenceWarning, match="time_limit"):
+        model = new(time_limit=200, max_iter=2000, tol=1e-9).fit(X)
+    assert 2 < model.n_iter_ < 20
