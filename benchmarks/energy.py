@@ -9,11 +9,11 @@ import sys
 import time
 
 import numpy as np
-from data import splits
 from sklearn.neural_network import BernoulliRBM
 from timing import best_time, header, ms, prepare, row
 
 import ppl_models as ppl
+from data import splits
 
 
 def epochs(folder):
@@ -28,7 +28,16 @@ def epochs(folder):
             fits = lambda X=X, ours=ours: ours.fit(X, X_val=X[:500]), lambda X=X, theirs=theirs: theirs.fit(X)
             times.append(np.array([best_time(fit, 1.5)[0] for fit in fits]))
         mine, peer = (times[1] - times[0]) / 4
-        row(f"{n:,}", X.shape[1], units, batch, ms(mine), ms(peer), f"{peer / mine:.1f}", f"{times[1][1] / times[1][0]:.1f}")
+        row(
+            f"{n:,}",
+            X.shape[1],
+            units,
+            batch,
+            ms(mine),
+            ms(peer),
+            f"{peer / mine:.1f}",
+            f"{times[1][1] / times[1][0]:.1f}",
+        )
 
 
 def annealing(folder):
@@ -41,7 +50,7 @@ def mnist(folder):
     (train, valid, test), start = splits(folder, "binarized_mnist"), time.perf_counter()
     model = ppl.RBM(500, random_state=0, progress=False).fit(train, X_val=valid[:2000])
     print(f"500 units: {model.n_iter_} epochs in {time.perf_counter() - start:.0f} s")
-    print(f"{-model.score(test):.2f} nats, with log Z {model.log_partition()!r}; {time.perf_counter() - start:.0f} s in all")
+    print(f"{-model.score(test):.2f} nats, with log Z {model.log_partition()!r}; {time.perf_counter() - start:.0f} s")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ppl_models.models.mixture import GaussianMixture, LatentClass, Mixture
     from ppl_models.models.networks.bayesian import BayesianNetwork
     from ppl_models.models.networks.markov import MarkovNetwork
+    from ppl_models.models.neural.conditional import ConditionalDensity
+    from ppl_models.models.neural.vae import VAE
     from ppl_models.models.sequences.ar import AR
     from ppl_models.models.sequences.hmm import HMM
     from ppl_models.models.sequences.markov_chain import MarkovChain
@@ -30,9 +32,11 @@ __all__ = [
     "PCA",
     "PPCA",
     "RBM",
+    "VAE",
     "BayesianNetwork",
     "Bernoulli",
     "Categorical",
+    "ConditionalDensity",
     "EnergyModel",
     "Estimate",
     "FactorAnalysis",
@@ -61,6 +65,8 @@ _HOMES = {
     "models.energy.rbm": ["RBM"],
     "models.networks.bayesian": ["BayesianNetwork"],
     "models.networks.markov": ["MarkovNetwork"],
+    "models.neural.conditional": ["ConditionalDensity"],
+    "models.neural.vae": ["VAE"],
     "models.factor_mixture": ["FactorMixture"],
     "models.linear.factors": ["PPCA", "FactorAnalysis"],
     "models.linear.pca": ["PCA"],

@@ -12,7 +12,7 @@ from sklearn.neural_network import BernoulliRBM
 
 import ppl_models as ppl
 from ppl_models.kernels.cells import Dice
-from ppl_models.kernels.products import product
+from ppl_models.kernels.products import marked_product, product
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.energy.contrast import Contrastive
 
@@ -100,6 +100,8 @@ def test_the_fused_gradient_is_that_of_the_energy():
 
 def test_the_fast_product():
     a, b, bias = torch.randn(300, 70), torch.randn(200, 300), torch.randn(200)
+    marks, shares = (torch.rand(300, 40) < 0.1).float().T, torch.randn(40)
+    torch.testing.assert_close(*(marked_product(marks, a, shares, bias[:70], sparse) for sparse in (True, False)))
     torch.testing.assert_close(product(a.T, b.T, bias), a.T @ b.T + bias, atol=1e-4, rtol=1e-4)
 
 

@@ -75,7 +75,9 @@ def test_a_checkpoint_is_never_written_over_something_else(tmp_path):
 
 def test_the_time_limit(monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr("ppl_models.inference.epochs.time", type("Clock", (), {"monotonic": lambda: time.monotonic() + next(ticks)}))
+    monkeypatch.setattr(
+        "ppl_models.inference.epochs.time", type("Clock", (), {"monotonic": lambda: time.monotonic() + next(ticks)})
+    )
     with pytest.warns(ConvergenceWarning, match="time_limit"):
         model = new(time_limit=200, max_iter=2000, tol=1e-9).fit(X)
     assert 2 < model.n_iter_ < 20

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_models.io.columns import LARGEST
+from ppl_models.io.columns import LARGEST, Column
 from ppl_models.kernels import diagonal
 from ppl_models.kernels.chunks import chunks, sum_chunks
 from ppl_models.kernels.rows import Rows, spread_picks
@@ -45,6 +45,17 @@ def _local(values: np.ndarray) -> float:
     widths = np.diff(values[np.arange(11) * (len(values) - 1) // 10])
     widths = np.sort(widths[widths > 0])
     return widths[(len(widths) - 1) // 2] * 10 / math.sqrt(12)
+
+
+def locate(rows: Rows, columns: Sequence[Column]) -> dict[str, Tensor]:
+    """Each column's ``mean``, ``scale`` and ``min_sd``. A binary column's mean stays clear of 0 and 1."""
+    sample = rows.sample(_SAMPLE, np.random.default_rng(0))
+    mean = (sample.weights @ sample.x.nan_to_num() + 0.5) / (sample.weights @ (~sample.x.isnan()).double() + 1)
+    scale, least = torch.ones_like(mean), torch.zeros_like(mean)
+    if real := [j for j, column in enumerate(columns) if column.kind == "real"]:
+        found = measure(rows._replace(x=rows.x[:, real]), [columns[j].name for j in real])
+        mean[real], scale[real], least[real] = found.mean, found.sd, found.grain.maximum(found.local / 100)
+    return {"mean": mean, "scale": scale, "min_sd": least}
 
 
 def measure(rows: Rows, names: Sequence) -> Scales:

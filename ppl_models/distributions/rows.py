@@ -224,3 +224,21 @@ class Undirected(_Row):
         shape = self.shape(sample_shape)
         with torch.no_grad():
             return self.draw(shape[:-1].numel(), noise.generator_from_torch()).reshape(shape)
+
+
+class FromOutputs(_Row):
+    """The row whose parameters are a network's outputs, as ``heads`` reads them."""
+
+    def __init__(self, heads: Any, outputs: Tensor, width: int) -> None:
+        self.heads, self.outputs = heads, outputs
+        super().__init__(outputs.shape[:-1], width)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        shape = torch.broadcast_shapes(self.batch_shape, value.shape[:-1])
+        return self.heads.log_prob(
+            self.outputs.expand(*shape, -1), self.heads.read(value.expand(*shape, -1), self.outputs.dtype)
+        )
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        with torch.no_grad():
+            return self.heads.sample(self.outputs.expand(*self.shape(sample_shape)[:-1], -1))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ppl_models.components.base import require
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import Given, Learned
-from ppl_models.estimator.story import StoryEstimator
+from ppl_models.estimator.saving import Estimator
 from ppl_models.inference.checkpoint import Checkpoint
 from ppl_models.inference.epochs import Budget, Epochs, Learner
 from ppl_models.inference.family import Fit, Settings
@@ -26,8 +26,8 @@ _FREE_OPTIONS = ("max_iter", "tol", "time_limit", "checkpoint", "progress", "dev
 
 
 @dataclass(eq=False, repr=False)
-class TrainedEstimator(StoryEstimator):
-    """A model supplies its family and a ``_learner``."""
+class TrainedEstimator(Estimator):
+    """A model supplies ``_new_family`` and ``_learner``."""
 
     _sizes_batches = True
 
@@ -39,6 +39,20 @@ class TrainedEstimator(StoryEstimator):
     validation_fraction: float = 0.1
     time_limit: float | None = None
     checkpoint: Any = None
+
+    def _design(self, given: Given, schema: Schema, x: Tensor) -> dict[str, Any]:
+        """What the data decide about the model's shape, in a form that JSON holds."""
+        return {}
+
+    def _rows(self, given: Given, x: Tensor, design: dict[str, Any]) -> Rows:
+        return given.rows(x)
+
+    @abstractmethod
+    def _new_family(self, schema: Schema, design: dict[str, Any], rows: Rows) -> Any: ...
+
+    def _review(self, family: Any, fit: Fit, validation: Rows) -> dict[str, Any]:
+        """Further fitted attributes."""
+        return {}
 
     @abstractmethod
     def _learner(self, family: Any, rows: Rows, batch_size: int, rng: np.random.Generator) -> Learner:
@@ -74,12 +88,13 @@ class TrainedEstimator(StoryEstimator):
         limit = math.inf if self.time_limit is None else checks.positive(self.time_limit, "time_limit")
         deadline, device = time.monotonic() + limit, checks.usable_device(self.device)
         require(self.n_init in (None, 1), f"{type(self).__name__} is trained once, so n_init must be None or 1.")
-        data = [given.rows(x).merged()]
+        design = self._design(given, schema, x)
+        data = [self._rows(given, x, design).merged()]
         if held is not None:
-            data.append(held.rows(encode(held.table, schema.locate(held.table, type(self).__name__))))
+            data.append(self._rows(held, encode(held.table, schema.locate(held.table, type(self).__name__)), design))
         checkpoint = Checkpoint(self.checkpoint, data, type(self).__name__ + self._job(), rng)
         rng = np.random.default_rng(checkpoint.seed)
-        family = self._family_for(schema, data[0].to(device))
+        family = self._new_family(schema, design, data[0].to(device))
         rows, validation = (part.to(device) for part in (self._split(data[0], rng) if held is None else data))
         settings = settings._replace(batch_size=settings.batch_size or int(np.clip(rows.total / 12, 16, 100)))
         with isolated(rng, device):
@@ -89,7 +104,8 @@ class TrainedEstimator(StoryEstimator):
         if not learner.weights:
             return Learned(family, Fit({}, np.empty(0), True), {}), validation
         fit = (course := Epochs(learner, rows, validation, Budget(settings, deadline, checkpoint))).run()
-        return Learned(family, fit, {"stopped": course.stopped, "best_epoch": course.at.best_epoch}), validation
+        attributes = {"design": design, "stopped": course.stopped, "best_epoch": course.at.best_epoch}
+        return Learned(family, fit, attributes | self._review(family, fit, validation)), validation
 
     def _keep_for_calibration(self, rows: Rows, given: Tensor) -> None:
         kept = rows.sample(anomaly.CALIBRATION_ROWS, self._rng)

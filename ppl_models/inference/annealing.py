@@ -48,15 +48,15 @@ def log_mean(log_weights: np.ndarray) -> Estimate:
     return Estimate(top + math.log(weights.mean()), weights.std(ddof=1) / weights.mean() / math.sqrt(len(weights)))
 
 
-def refined(run: Callable[[int], np.ndarray], steps: int | None, most: int = _MOST_STEPS) -> Estimate:
-    """The log of the mean weight that ``run(steps)`` gives. By default the path grows until the error is small.
+def refined(run: Callable[[int, int], np.ndarray], steps: int | None, most: int = _MOST_STEPS) -> Estimate:
+    """The log of the mean weight that ``run(chains, steps)`` gives. By default both grow until the error is small.
 
     A path that is too short has a few weights that outweigh the rest, and then understates its own error. So the
     error is at least half of how far the estimate moved when the path last grew, beyond what chance explains.
     """
-    found, length = log_mean(run(steps or _FIRST_STEPS)), _FIRST_STEPS
+    found, length = log_mean(run(CHAINS, steps or _FIRST_STEPS)), _FIRST_STEPS
     while steps is None and found.error > _GOOD_ENOUGH and 4 * length <= most:
-        before, found, length = found, log_mean(run(4 * length)), 4 * length
+        before, found, length = found, log_mean(run(CHAINS if length == _FIRST_STEPS else 5 * CHAINS, 4 * length)), 4 * length
         found.error = float(np.fmax(found.error, abs(found - before) / 2 - before.error))
     return found
 

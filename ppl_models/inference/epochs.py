@@ -30,7 +30,7 @@ _CHECKPOINT_SECONDS = 30
 class Learner(ABC):
     """A family's side of training."""
 
-    weights: Params  # the leaves
+    weights: Params  # the leaves, and any running statistics
     memory: Params  # whatever else must outlast a checkpoint, such as persistent chains
     learning_rate: float
     weight_decay = 0.0
@@ -82,7 +82,7 @@ class Epochs(Course):
         self.settings, self.deadline, self.checkpoint = budget
         self.length = max(1, min(round(rows.total), max(rows.n, _LONGEST_EPOCH)))
         self.steps_an_epoch = -(-self.length // self.settings.batch_size)
-        leaves = [(leaf, learner.learning_rate) for leaf in learner.weights.values()]
+        leaves = [(leaf, learner.learning_rate) for leaf in learner.weights.values() if leaf.requires_grad]
         self.optimiser = Optimiser(leaves, learner.weight_decay, learner.clip)
         self.average, self.best, self.at = _copy(learner.weights), _copy(learner.weights), _Progress()
         self.began = self.saved = time.monotonic()
@@ -92,7 +92,9 @@ class Epochs(Course):
     def _groups(self) -> dict[str, Params]:
         adam = self.optimiser.adam.state
         moments = {
-            f"{name}.{part}": value for name, leaf in self.learner.weights.items() for part, value in adam[leaf].items()
+            f"{name}.{part}": value
+            for name, leaf in self.learner.weights.items()
+            for part, value in adam.get(leaf, {}).items()
         }
         kept = {"weights": self.learner.weights, "average": self.average, "best": self.best}
         return kept | {"memory": self.learner.memory, "adam": moments}

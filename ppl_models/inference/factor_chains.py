@@ -65,7 +65,7 @@ class Chains:
         return states, log_weights + np.log(self.graph.sizes[np.isnan(self.row)]).sum()
 
     def log_sum(self, steps: int | None) -> Estimate:
-        return refined(lambda length: self.annealed(CHAINS, length)[1], steps, 32 * _WORK // (CHAINS * self.cost))
+        return refined(lambda *effort: self.annealed(*effort)[1], steps, 8 * _WORK // (CHAINS * self.cost))
 
     def tally(self, sweeps: int | None, of_counts: bool = False) -> Tally:
         """Each state's probability, or each entry's."""

@@ -86,13 +86,13 @@ class Family(ABC):
 
     # The same for draws of the parameters, which have one leading axis
 
-    @abstractmethod
     def prior_draws(self, n: int, x: Tensor, rng: np.random.Generator) -> Params:
-        """Draws from the prior of a model for the rows ``x``."""
+        """Draws from the prior of a model for the rows ``x``. A family without a prior has none."""
+        return {}
 
-    @abstractmethod
     def log_likelihoods(self, draws: Params, x: Tensor, rows: Tensor) -> Tensor:
         """``log_prob`` of ``x[rows]`` under each draw."""
+        return torch.stack([self.log_prob(select(draws, i), x[rows]).cpu() for i in range(count(draws))])
 
     @abstractmethod
     def replicate(self, draws: Params, x: Tensor, rows: Tensor, rng: np.random.Generator) -> Tensor:
@@ -170,9 +170,6 @@ class StoryFamily(Family):
         with isolated(rng, x.device):
             traces = [pyro.poutine.trace(self.story).get_trace(n=1) for _ in range(n)]
             return stack([self.params_from(_values(trace)) for trace in traces])
-
-    def log_likelihoods(self, draws: Params, x: Tensor, rows: Tensor) -> Tensor:
-        return torch.stack([self.log_prob(select(draws, i), x[rows]).cpu() for i in range(count(draws))])
 
     def replicate(self, draws: Params, x: Tensor, rows: Tensor, rng: np.random.Generator) -> Tensor:
         return torch.stack([self.simulate(select(draws, i), len(rows), rng) for i in range(count(draws))])

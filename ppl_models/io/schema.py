@@ -22,6 +22,7 @@ class Schema:
     names: tuple  # every column of the training table, ignored ones included
     container: str = "numpy"
     flat: bool = False
+    row_shape: tuple[int, ...] = ()  # of a row that is an image or another array
 
     @property
     def named(self) -> bool:
@@ -74,7 +75,8 @@ class Schema:
 
     def decode(self, x: Tensor, expected: bool = False) -> Any:
         """New rows, in the container and dtypes of the training table."""
-        return CONTAINERS[self.container].build(self.columns, x.numpy(force=True), self.flat, expected)
+        rows = CONTAINERS[self.container].build(self.columns, x.numpy(force=True), self.flat, expected)
+        return rows.reshape(len(x), *self.row_shape) if self.row_shape else rows
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -82,12 +84,14 @@ class Schema:
             "names": [label_to_json(name) for name in self.names],
             "container": self.container,
             "flat": self.flat,
+            "row_shape": list(self.row_shape),
         }
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Schema":
         columns, names = map(Column.from_json, fields["columns"]), map(label_from_json, fields["names"])
-        return cls(tuple(columns), tuple(names), CONTAINERS[fields["container"]].container, bool(fields["flat"]))
+        container, row_shape = CONTAINERS[fields["container"]].container, tuple(fields.get("row_shape", ()))
+        return cls(tuple(columns), tuple(names), container, bool(fields["flat"]), row_shape)
 
 
 def _encode_block(table: Table, columns: dict[int, Column]) -> np.ndarray | None:

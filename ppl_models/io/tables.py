@@ -302,6 +302,15 @@ def as_table(X: Any) -> Table:
     return Table(*_as_matrix(array))
 
 
+def as_flat_table(X: Any) -> Table:
+    """Rows of any shape, such as images, as rows of a table that gives them their shape back."""
+    if getattr(X, "ndim", 0) <= 2:
+        return as_table(X)
+    table = as_table(X.reshape(len(X), -1))
+    table.row_shape = tuple(X.shape[1:])
+    return table
+
+
 def take_rows(table: Table, keep: np.ndarray) -> Table:
     """The rows of ``table`` where ``keep`` is true."""
     part = copy.copy(table)

@@ -1,11 +1,13 @@
 """Scree plots, loadings and biplots."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ppl_models.io.tables import as_table
 from ppl_models.plots.style import GREY, colour, grid, text
 
 _MOST_ROWS, _MOST_FACTORS, _MOST_ARROWS, _MOST_POINTS, _MOST_HUES = 50, 12, 12, 5000, 12
@@ -41,18 +43,38 @@ def plot_loadings(loadings: np.ndarray, columns: Sequence, factors: Sequence[str
     return figure
 
 
-def plot_biplot(
-    codes: np.ndarray, hue: pd.Series | None, loadings: np.ndarray, columns: Sequence, factors: Sequence[str]
-) -> Figure:
-    """The arrows are stretched alike, to reach across the points."""
+def hue_of(X: Any, hue: Any, n: int) -> pd.Series | None:
+    """``hue`` labels the rows, or names the column of ``X`` that does."""
+    if isinstance(hue, str) and hue not in getattr(X, "columns", ()):
+        raise ValueError(f"hue={hue!r} must name a column of X, or be a label for each row.")
+    labels = None if hue is None else as_table(X[hue] if isinstance(hue, str) else hue).series(0)
+    if labels is not None and len(labels) != n:
+        raise ValueError(f"hue must have one label for each of the {n} rows.")
+    return labels
+
+
+def plot_codes(codes: np.ndarray, hue: pd.Series | None, factors: Sequence[str]) -> Figure:
     figure, (ax,) = grid(1, size=(6.5, 5))
-    groups, labels = (np.full(len(codes), -1), []) if hue is None else pd.factorize(hue)
+    groups, labels = (np.full(len(codes), -1), []) if hue is None else pd.factorize(hue, sort=hue.dtype.kind in "iub")
     thinned = np.arange(len(codes)) % (1 + len(codes) // _MOST_POINTS) == 0
     groups[groups >= _MOST_HUES] = -1
     dots = [
         ax.scatter(*codes[thinned & (groups == i)].T, s=12, color=GREY if i < 0 else colour(i), alpha=0.6, linewidths=0)
         for i in range(-1, min(len(labels), _MOST_HUES))
     ]
+    ax.set_aspect("equal", "datalim")
+    ax.set(xlabel=factors[0], ylabel=factors[1])
+    if len(labels):
+        ax.legend(dots[1:], [text(label) for label in labels[:_MOST_HUES]], frameon=False)
+    return figure
+
+
+def plot_biplot(
+    codes: np.ndarray, hue: pd.Series | None, loadings: np.ndarray, columns: Sequence, factors: Sequence[str]
+) -> Figure:
+    """The arrows are stretched alike, to reach across the points."""
+    figure = plot_codes(codes, hue, factors)
+    ax = figure.axes[0]
     shown = _longest(loadings, _MOST_ARROWS)
     tips = loadings[shown] * np.quantile(np.hypot(*codes.T), 0.97) / np.hypot(*loadings.T).max()
     placed: list[np.ndarray] = []
@@ -67,8 +89,4 @@ def plot_biplot(
         )
         ax.text(place[0], place[1], text(columns[j], 20), ha="left" if tip[0] >= 0 else "right", va="center", size=9)
     ax.update_datalim(1.25 * np.array(placed))
-    ax.set_aspect("equal", "datalim")
-    ax.set(xlabel=factors[0], ylabel=factors[1])
-    if len(labels):
-        ax.legend(dots[1:], [text(label) for label in labels[:_MOST_HUES]], frameon=False)
     return figure

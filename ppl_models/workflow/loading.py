@@ -13,7 +13,7 @@ def load(path: str | os.PathLike, model: Any = None, guide: Any = None, *, devic
     """Open a file that ``save`` wrote. No code in it is run.
 
     The file holds the fitted values of a user's own ``model`` and ``guide`` but not their code, so pass them again.
-    The same goes for an ``energy``, by that name.
+    The same goes for an ``energy``, ``encoder``, ``decoder`` or ``network``, by that name.
     """
     record, tensors = modelfile.read(path)
     if "job" in record:

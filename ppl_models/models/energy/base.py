@@ -10,17 +10,19 @@ import torch
 from ppl_models.components.base import Params, require
 from ppl_models.estimator import checks
 from ppl_models.estimator.fitting import Given
+from ppl_models.estimator.story import StoryEstimator
 from ppl_models.estimator.trained import TrainedEstimator
 from ppl_models.inference.annealing import Estimate, Normaliser
 from ppl_models.inference.runtime import make_rng
 from ppl_models.io.columns import Column
 from ppl_models.io.detect import declared_types, detect_schema, is_zeros_and_ones, two_valued
 from ppl_models.io.schema import Schema
+from ppl_models.kernels.rows import Rows
 from ppl_models.models.energy.family import EnergyFamily
 
 
 @dataclass(eq=False, repr=False)
-class EnergyEstimator(TrainedEstimator):
+class EnergyEstimator(TrainedEstimator, StoryEstimator):
     _kinds = ("real", "binary")
     _methods = ("pcd",)
     _samplers = ("nuts", "svi")
@@ -43,6 +45,9 @@ class EnergyEstimator(TrainedEstimator):
     @property
     def _moves(self) -> int | None:
         return None if self.n_moves is None else checks.whole_number(self.n_moves, "n_moves")
+
+    def _new_family(self, schema: Schema, design: dict[str, Any], rows: Rows) -> Any:
+        return self._family_for(schema, rows)
 
     def _detect(self, given: Given) -> Schema:
         """A column of zeros and ones, of booleans or of two labels is binary, and any other is real."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.components.base import Params, require
-from ppl_models.components.scales import measure
+from ppl_models.components.scales import locate
 from ppl_models.distributions.rows import Undirected
 from ppl_models.inference.annealing import CHAINS, Normaliser, anneal, refined, resampled
 from ppl_models.inference.family import StoryFamily, check_possible
@@ -59,6 +59,7 @@ class EnergyFamily(StoryFamily):
 
     energy_cost: int  # numbers of working memory for one row's energy
     is_quickly_summed: bool  # whether log Z is cheap enough to compute again and again
+    chain_dtype = torch.float64  # of the annealing for log Z, whose weights add up in float64 anyway
     most_steps = 16_000  # of the annealing for log Z
 
     def __init__(self, columns: Sequence[Column], prior: Params, flat: bool, steps: int | None) -> None:
@@ -73,15 +74,7 @@ class EnergyFamily(StoryFamily):
 
     @staticmethod
     def weak_prior(columns: Sequence[Column], rows: Rows) -> Params:
-        """The columns' means, which for a binary one is its rate of ones, and their scales."""
-        sample = rows.sample(2048, np.random.default_rng(0))
-        seen = sample.weights @ (~sample.x.isnan()).double()
-        mean = (sample.weights @ sample.x.nan_to_num() + 0.5) / (seen + 1)
-        scale, least = torch.ones_like(mean), torch.zeros_like(mean)
-        if real := [j for j, column in enumerate(columns) if column.kind == "real"]:
-            found = measure(rows._replace(x=rows.x[:, real]), [columns[j].name for j in real])
-            mean[real], scale[real], least[real] = found.mean, found.sd, found.grain.maximum(found.local / 100)
-        return {"mean": mean, "scale": scale, "min_sd": least, "weight_scale": mean.new_tensor(3.0)}
+        return locate(rows, columns) | {"weight_scale": rows.weights.new_tensor(3.0)}
 
     @property
     def has_cheap_gaps(self) -> bool:
@@ -204,8 +197,10 @@ class EnergyFamily(StoryFamily):
     def annealed_log_partition(self, params: Params, steps: int | None, rng: np.random.Generator) -> float:
         """log Z in standard units, as an ``Estimate``."""
 
-        def run(steps: int) -> np.ndarray:
-            found = self.annealed(params, self._nothing_known(), CHAINS, steps, Dice(rng))
+        asked, single = self._nothing_known(), {name: value.to(self.chain_dtype) for name, value in params.items()}
+
+        def run(chains: int, steps: int) -> np.ndarray:
+            found = self.annealed(single, asked._replace(u=asked.u.to(self.chain_dtype)), chains, steps, Dice(rng))
             return found[0][0].numpy(force=True)
 
         return refined(run, steps, self.most_steps)

@@ -14,7 +14,7 @@ from ppl_models.components.base import MOST_PARAMETERS, Params, Quantity, as_par
 from ppl_models.estimator import checks
 from ppl_models.io.columns import Column
 from ppl_models.kernels.cells import Block, Cells, Dice, binary_states, log_one_plus_exp
-from ppl_models.kernels.products import product
+from ppl_models.kernels.products import marked_product, product
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.energy.base import EnergyEstimator
 from ppl_models.models.energy.contrast import Contrastive
@@ -30,6 +30,8 @@ class Bipartite(EnergyFamily):
     def energy(self, params: Params, u: Tensor) -> Tensor:
         own, constant = self.visible(params)
         return constant - own.log_kernel(u) - log_one_plus_exp(self.hidden_logits(params, u)).sum(-1)
+
+    chain_dtype = torch.float32
 
     def __init__(self, columns: Sequence[Column], n_hidden: int, prior: Params, flat: bool, steps: int | None) -> None:
         super().__init__(columns, prior, flat, steps)
@@ -128,6 +130,7 @@ class _Centred(Contrastive):
         weights["weights"].normal_(std=min(0.1, 0.3 / family.n_columns**0.5))
         weights["visible_bias"] += family.base(like).linear
         self.centre = (family.prior["mean"] - family.shift).float()
+        self.is_sparse = bool(self.centre.mean() < 0.25)
         super().__init__(family, weights, rows, batch_size, moves, rng)
         self.memory["hidden"] = like.new_full((self.memory["chains"].shape[1], family.n_hidden), 0.5)
 
@@ -146,15 +149,16 @@ class _Centred(Contrastive):
         if self.family.real is not None:
             return super().contrast(data, dice)
         weights, visible, hidden = (self.weights[name].detach() for name in self.family.shapes)
-        on = self.memory["hidden"]
+        on, hidden = self.memory["hidden"], hidden - product(self.centre[None], weights)[0]
         for move in range(self.moves):
             cells = dice.coins(product(on.gt_(dice.uniform(on)), weights.T, visible))
-            cells = (torch.cat([cells, data]) if move == self.moves - 1 else cells).sub_(self.centre)
-            on = product(cells, weights, hidden).sigmoid_()
+            cells = torch.cat([cells, data]) if move == self.moves - 1 else cells
+            on = marked_product(cells, weights, cells.new_ones(len(cells)), hidden, self.is_sparse).sigmoid_()
         chains = len(cells) - len(data)
         signs = torch.cat([on.new_full((chains,), 1 / chains), on.new_full((len(data),), -1 / len(data))])
         self.memory["hidden"], signed = on[:chains], on * signs[:, None]
-        for leaf, slope in zip(self.weights.values(), (product(cells.T, signed), signs @ cells, signed.sum(0))):
+        slopes = marked_product(cells.T, signed, -self.centre, total := signed.sum(0), self.is_sparse)
+        for leaf, slope in zip(self.weights.values(), (slopes, signs @ cells, total)):
             leaf.grad = slope
 
 

@@ -19,7 +19,6 @@ from ppl_models.inference import em
 from ppl_models.inference.family import ConjugateFamily, Fit, Settings
 from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema
-from ppl_models.io.tables import as_table
 from ppl_models.kernels import lowrank
 from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.spectrum import Scatter, condensed
@@ -233,22 +232,15 @@ class LinearModel(TransformerMixin, StateModel):
 
         ``hue`` labels the rows, or names the column of ``X`` that does.
         """
-        from ppl_models.plots.factors import plot_biplot
+        from ppl_models.plots.factors import hue_of, plot_biplot
 
         shown, q = list(factors), self.n_components_
         require(
             len(shown) == 2 and set(shown) <= set(range(q)),
             f"A biplot needs two of the model's {q} factors, numbered from 0, but got {factors}.",
         )
-        if isinstance(hue, str):
-            require(
-                hue in getattr(X, "columns", ()), f"hue={hue!r} must name a column of X, or be a label for each row."
-            )
-            hue = X[hue]
-        codes, labels = np.asarray(self.transform(X))[:, shown], None if hue is None else as_table(hue).series(0)
-        require(
-            labels is None or len(labels) == len(codes), f"hue must have one label for each of the {len(codes)} rows."
-        )
+        codes = np.asarray(self.transform(X))[:, shown]
+        labels = hue_of(X, hue, len(codes))
         names = self._linear.component.names
         return plot_biplot(
             codes, labels, self._shown_loadings()[:, shown], names, list(self.get_feature_names_out()[shown])

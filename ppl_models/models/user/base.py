@@ -22,7 +22,7 @@ from ppl_models.inference.svi import is_autoguide_class
 from ppl_models.inference.user_code import UserCode
 from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema, encode
-from ppl_models.io.tables import Table
+from ppl_models.io.tables import Table, as_flat_table
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.user import inputs
 from ppl_models.models.user.analysis import analyse
@@ -58,7 +58,7 @@ class UserEstimator(Estimator):
         return self.family_
 
     def _table(self, X: Any) -> Table:
-        return inputs.as_flat_table(X)
+        return as_flat_table(X)
 
     def _detect(self, given: Given) -> Schema:
         return inputs.detect(given.table, self.column_types, given.weights)

@@ -13,20 +13,11 @@ from torch import Tensor
 from ppl_models.io.columns import Column
 from ppl_models.io.detect import declared_types, detect_schema
 from ppl_models.io.schema import Schema
-from ppl_models.io.tables import Table, TensorTable, as_table
+from ppl_models.io.tables import Table, TensorTable
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.user.structure import Structure
 
 KINDS = ("real", "categorical", "binary", "count")
-
-
-def as_flat_table(X: Any) -> Table:
-    """Rows of any shape, such as images, as rows of a table that gives them their shape back."""
-    if getattr(X, "ndim", 0) <= 2:
-        return as_table(X)
-    table = as_table(X.reshape(len(X), -1))
-    table.row_shape = tuple(X.shape[1:])
-    return table
 
 
 def reshaped(rows: Any, shape: Sequence[int]) -> Any:

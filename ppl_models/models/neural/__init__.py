@@ -1,0 +1,1 @@
+"""Models whose distributions come out of a neural network."""

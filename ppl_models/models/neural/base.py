@@ -1,0 +1,197 @@
+"""The estimator that the neural models share."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ppl_models.components.base import Params, require
+from ppl_models.components.heads import VARIANCES
+from ppl_models.components.scales import locate
+from ppl_models.estimator import checks
+from ppl_models.estimator.fitting import Given
+from ppl_models.estimator.posterior import MOST_REPLICATED, in_units
+from ppl_models.estimator.saving import group
+from ppl_models.estimator.trained import TrainedEstimator
+from ppl_models.inference.export import Variable, to_arviz
+from ppl_models.inference.guides import new_prefix
+from ppl_models.inference.runtime import isolated
+from ppl_models.io.columns import KINDS, Column
+from ppl_models.io.detect import detect_schema, is_zeros_and_ones, two_valued
+from ppl_models.io.schema import Schema
+from ppl_models.io.tables import Table, as_flat_table
+from ppl_models.kernels.products import has_bfloat16
+from ppl_models.kernels.rows import Rows
+from ppl_models.models.neural.family import NeuralFamily
+
+LIKELIHOODS = {"bernoulli": "binary", "gaussian": "real", "categorical": "categorical", "poisson": "count"}
+_WORTH_BFLOAT16 = 2**18  # weights
+
+
+def read_columns(table: Table, likelihood: str, column_types: Any, weights: np.ndarray | None, owner: str) -> Schema:
+    """``"mixed"`` types each column. ``"auto"`` does too, but takes an array of other numbers than 0 and 1 as real."""
+    if likelihood == "auto" and column_types is None and is_zeros_and_ones(table):
+        likelihood = "bernoulli"
+    if likelihood in LIKELIHOODS:
+        schema = detect_schema(table, (LIKELIHOODS[likelihood],), column_types, weights, owner)
+    else:
+        plain = likelihood == "auto" and not table.named and table.numbers([0][: table.width]) is not None
+        schema = detect_schema(table, KINDS, column_types, weights, owner, "real" if plain else "")
+        if plain and not table.row_shape and column_types is None:
+            types = ["binary" if two_valued(table, j) else "real" for j in range(table.width)]
+            schema = detect_schema(table, KINDS, types, weights, owner)
+    require(not table.row_shape or len(schema.columns) == table.width, "No pixel of an image can be ignored.")
+    return replace(schema, row_shape=table.row_shape)
+
+
+@dataclass(eq=False, repr=False)
+class NeuralEstimator(TrainedEstimator):
+    """A model supplies ``_design``, ``_assemble`` and ``_learner``."""
+
+    _kinds = KINDS
+    _methods = ("svi",)
+
+    _: KW_ONLY
+    method: Any = "svi"
+    prior: Any = "weak"
+    hidden: Any = None
+    dropout: float | None = None
+    variance: Any = None
+    precision: str = "auto"
+
+    @abstractmethod
+    def _assemble(self, schema: Schema, design: dict[str, Any], prior: Params) -> NeuralFamily: ...
+
+    def _modelled(self, schema: Schema, design: dict[str, Any]) -> Sequence[Column]:
+        """The columns of the rows that are trained on."""
+        return schema.columns
+
+    @property
+    def _neural(self) -> Any:
+        self._check_fitted()
+        return self.family_
+
+    def _table(self, X: Any) -> Table:
+        return as_flat_table(X)
+
+    def _chosen(self, hidden: list[int], dropout: float, variance: str) -> dict[str, Any]:
+        """The options that all networks have, with these defaults."""
+        if self.hidden is not None:
+            hidden = [checks.whole_number(size, "Each size in hidden") for size in np.atleast_1d(self.hidden).tolist()]
+            require(max(hidden, default=0) <= 2**13, f"A hidden layer may have at most {2**13:,} units.")
+        dropout, given = dropout if self.dropout is None else self.dropout, self.variance or variance
+        require(
+            isinstance(dropout, int | float) and 0 <= dropout < 1,
+            f"dropout must be from 0 to below 1, got {dropout!r}.",
+        )
+        if isinstance(given, str):
+            checks.one_of(given, "variance", VARIANCES)
+        fixed = self.variance is not None and not isinstance(self.variance, str)
+        return {
+            "hidden": hidden,
+            "dropout": dropout,
+            "variance": checks.positive(self.variance, "variance") if fixed else given,
+        }
+
+    def _new_family(self, schema: Schema, design: dict[str, Any], rows: Rows) -> NeuralFamily:
+        decay = 0.0 if self.prior is None else design["weight_decay"]
+        weak = locate(rows, self._modelled(schema, design)) | {"weight_decay": rows.weights.new_tensor(decay)}
+        prior = checks.override_prior(weak, self.prior)
+        require(prior["weight_decay"] >= 0, "prior['weight_decay'] must not be negative.")
+        return self._assemble(schema, design, prior)
+
+    def _in_bfloat16(self, family: NeuralFamily, is_safe: bool) -> bool:
+        """By default only for our own large networks over discrete columns: a mean needs more than three digits."""
+        checks.one_of(self.precision, "precision", ("auto", "float32", "bfloat16"))
+        pays = is_safe and family.n_parameters > _WORTH_BFLOAT16 and has_bfloat16(family.device)
+        return pays if self.precision == "auto" else self.precision == "bfloat16"
+
+    def _tensors(self) -> dict[str, Params]:
+        return {"prior": self._neural.prior, "calibration": self._calibrated()._asdict()}
+
+    def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> NeuralFamily:
+        family = self._assemble(schema, attributes["design"], group(tensors, "prior"))
+        if {name: tuple(value.shape) for name, value in group(tensors, "params").items()} != family.shapes:
+            raise ValueError("its weights do not suit the network. If that was your own, pass it again by its name")
+        return family
+
+    def to_tensor(self, X: Any) -> Tensor:
+        """``X`` as ``model_`` and ``guide_`` take it: flat float64 rows, categories from 0, and NaN in the gaps."""
+        return self._read(X)[2].to(self._device, copy=True)
+
+    @property
+    def module_(self) -> torch.nn.Module:
+        """The trained networks behind ``model_`` and ``guide_``. Training them further leaves the estimator alone."""
+        return self._once("module", lambda: self._neural.fresh(self.params_))
+
+    @property
+    def model_(self) -> Callable:
+        """The Pyro story: ``model_(x)`` observes rows, and ``model_(n=10)`` simulates them."""
+        return partial(self._neural.story, self.module_, self._once("prefix", new_prefix))
+
+    @property
+    def guide_(self) -> Callable:
+        """The guide for ``model_``."""
+        return partial(self._neural.guide, self.module_, self._once("prefix", new_prefix))
+
+    def _example_rows(self) -> tuple[Tensor, ...]:
+        return (self._neural.simulate(self.params_, 2, np.random.default_rng(0)).to(self._device),)
+
+    @contextmanager
+    def _example(self) -> Iterator[Callable[[], Any]]:
+        with isolated(np.random.default_rng(self._seed), self._device):
+            yield partial(self._neural.story, self._neural.fresh(self.params_), "net", *self._example_rows())
+
+    def summary(self) -> pd.DataFrame:
+        """The network's tensors, with the shape and root mean square of each."""
+        self._check_fitted()
+        sizes = {
+            name: (tuple(value.shape), float(value.square().mean().sqrt())) for name, value in self.params_.items()
+        }
+        return pd.DataFrame.from_dict(sizes, orient="index", columns=["shape", "rms"])
+
+    def _draws(self, given: Given, x: Tensor, request: Any, rng: np.random.Generator) -> Any:
+        raise NotImplementedError  # ``posterior`` below draws no weights
+
+    def posterior(
+        self,
+        X: Any,
+        method: str | None = None,
+        chains: int = 4,
+        draws: int = 1000,
+        random_state: Any = None,
+        **more: Any,
+    ) -> Any:
+        """Predictive checks, and the rows' codes if the model has any, as an ArviZ object. The weights stay fixed.
+
+        The draws are independent, so they come as one chain. Of a large table it takes fewer draws, then fewer rows.
+        """
+        checks.one_of(method, "method", (None, "svi"))
+        require(more.keys() <= {"y"}, f"posterior takes no {next(iter(more.keys() - {'y'}), '')} here.")
+        rng, given = self._generator(random_state), self._given(X, more.get("y"))
+        x, wanted = (
+            self._observe(given.table, given.y),
+            checks.whole_number(chains, "chains") * checks.whole_number(draws, "draws"),
+        )
+        room = MOST_REPLICATED // x.shape[1]
+        n_draws = min(wanted, max(room // len(x), 20))
+        rows = np.linspace(0, len(x), min(len(x), max(room // n_draws, 1)), endpoint=False).astype(int)
+        index = getattr(given.table.source, "index", None)
+        axes = {"row": (index[rows] if index is not None and index.is_unique else rows).tolist()}
+        groups = {"observed_data": self._cells(in_units(x[rows], self._columns), axes)}
+        for stage, (codes, cells) in self._neural.checks(self.params_, x[rows].to(self._device), n_draws, rng).items():
+            groups[f"{stage}_predictive"] = self._cells(in_units(cells[None].cpu(), self._columns), axes)
+            if codes is not None:
+                groups[stage] = {
+                    "z": Variable(codes[None].double().numpy(force=True), axes | {"latent": range(codes.shape[-1])})
+                }
+        categories = {str(one.name): list(map(str, one.categories)) for one in self._columns if one.categories}
+        return to_arviz(groups, {"inference_method": "svi", "categories": json.dumps(categories)})
