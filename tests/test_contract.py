@@ -4,6 +4,7 @@ import pickle
 import random
 import threading
 import warnings
+from copy import deepcopy
 
 import numpy as np
 import pandas as pd
@@ -14,10 +15,11 @@ from pyro.infer import MCMC, NUTS, SVI, Predictive, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from zoo import CASES, EM_CASES, fitted, new, whole_space
+from zoo import CASES, EM_CASES, NEURAL_CASES, fitted, new, whole_space
 
 import ppl_models as ppl
 
+with_priors = pytest.mark.only([name for name in CASES if name not in NEURAL_CASES])  # over their parameters
 by_em = pytest.mark.only(EM_CASES)
 ELBO = TraceEnum_ELBO(max_plate_nesting=1, strict_enumeration_warning=False)
 
@@ -27,13 +29,17 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("name", only.args[0] if only else CASES)
 
 
+def slack(name, exact, estimated):
+    return exact if fitted(name).score_kind_ == "exact" else estimated
+
+
 def probabilities(model):
     space, volume = whole_space(model)
     return space, np.exp(model.score_samples(space)) * volume
 
 
 def test_probabilities_sum_to_one(name):
-    assert probabilities(fitted(name))[1].sum() == pytest.approx(1, abs=1e-6)
+    assert probabilities(fitted(name))[1].sum() == pytest.approx(1, abs=slack(name, 1e-6, 0.005))
 
 
 def test_a_gap_is_summed_out(name):
@@ -42,9 +48,10 @@ def test_a_gap_is_summed_out(name):
     marginal = pd.Series(mass).groupby(space[first.name]).sum()
     rows = pd.DataFrame({first.name: marginal.index}).reindex(columns=space.columns)
     step = np.diff(marginal.index)[0] if first.kind == "real" else 1
-    np.testing.assert_allclose(np.exp(model.score_samples(rows)) * step, marginal, atol=1e-7)
+    np.testing.assert_allclose(np.exp(model.score_samples(rows)) * step, marginal, atol=slack(name, 1e-7, 0.02))
 
 
+@with_priors
 def test_fast_score_equals_pyros_enumeration_of_the_story(name):
     model, X = fitted(name), CASES[name].data()[:25]
     x = model.to_tensor(X)
@@ -110,7 +117,7 @@ def test_conditionals_match_the_density(name):
         if column.categories:
             assert filled[column.name] == column.categories[np.bincount(grid.astype(int), conditional).argmax()]
         else:
-            assert filled[column.name] == pytest.approx(conditional @ grid, abs=1e-4)
+            assert filled[column.name] == pytest.approx(conditional @ grid, abs=slack(name, 1e-4, 0.4))
 
 
 def test_denoising_is_the_posterior_over_the_clean_row(name):
@@ -132,7 +139,9 @@ def test_denoising_is_the_posterior_over_the_clean_row(name):
             if column.categories:
                 assert result[column.name] == column.categories[np.bincount(values.astype(int), posterior).argmax()]
             else:
-                assert result[column.name] == pytest.approx(np.average(values, weights=posterior), abs=1e-3)
+                assert result[column.name] == pytest.approx(
+                    np.average(values, weights=posterior), abs=slack(name, 1e-3, 0.4)
+                )
 
 
 @pytest.mark.parametrize("prior", ["weak", None])
@@ -161,7 +170,7 @@ def test_em_and_svi_agree(name):
 
 
 def test_stock_svi_trains_the_guide_and_leaves_the_model_alone(name):
-    model, X = fitted(name), CASES[name].data(seed=1)[:60]
+    model, X = deepcopy(fitted(name)), CASES[name].data(seed=1)[:60]
     before, x = model.score_samples(X), model.to_tensor(X)
     svi = SVI(model.model_, model.guide_, pyro.optim.Adam({"lr": 0.02}), ELBO)
     losses = [svi.step(x) for _ in range(20)]
@@ -185,6 +194,7 @@ def test_stock_predictive_simulates_from_the_fit(name, parallel):
     assert stats.ttest_ind(rows, own).pvalue.min() > 1e-4
 
 
+@with_priors
 def test_stock_autoguides_and_mcmc_run_on_the_story(name):
     model = fitted(name)
     x = model.to_tensor(CASES[name].data()[:30])
@@ -221,7 +231,8 @@ def test_save_and_load(name, tmp_path):
         pd.testing.assert_frame_equal(copy.sample(5, random_state=3), model.sample(5, random_state=3))
         pd.testing.assert_frame_equal(copy.summary(), model.summary())
         x = model.to_tensor(X)
-        assert ELBO.loss(copy.model_, copy.guide_, x) == pytest.approx(ELBO.loss(model.model_, model.guide_, x))
+        losses = [torch.manual_seed(0) and ELBO.loss(one.model_, one.guide_, x) for one in (copy, model)]
+        assert losses[0] == pytest.approx(losses[1])
 
 
 def test_isolation(name):
@@ -249,6 +260,7 @@ def test_isolation(name):
     assert state[2:] == (random.getstate(), torch.get_num_threads())
 
 
+@with_priors
 def test_two_guides_share_a_parameter_store(name):
     models = [fitted(name), new(name).fit(CASES[name].data(seed=1))]
     values = [next(iter(model.guide_().values())) for model in models]
@@ -310,7 +322,10 @@ def test_a_failed_fit_loses_nothing(name):
 
 def test_free_parameters_are_counted(name):
     model = fitted(name)
-    model.guide_()
+    if name in NEURAL_CASES:
+        ELBO.loss(model.model_, model.guide_, model.to_tensor(model.sample(2)))
+    else:
+        model.guide_()
     assert model.n_parameters_ == sum(value.numel() for value in pyro.get_param_store().values())
 
 
@@ -339,4 +354,11 @@ def test_figures(name):
     labels = {ax.get_xlabel() for ax in model.plot(CASES[name].data()).axes}
     assert labels == set(CASES[name].columns)
     texts = {text.get_text() for text in model.graph().axes[0].texts}
-    assert set(CASES[name].columns if name.endswith("Network") else ["x", "rows", *model.guide_()]) <= texts
+    assert (
+        set(
+            CASES[name].columns
+            if name.endswith("Network")
+            else ["x", "rows", *([] if name in NEURAL_CASES else model.guide_())]
+        )
+        <= texts
+    )

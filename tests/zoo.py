@@ -88,6 +88,10 @@ CASES |= {
     "RBM": Case(ppl.RBM(3, tol=0, max_iter=6, learning_rate=0.05), ["coin", "flag", "height"]),
     "EnergyModel": Case(ppl.EnergyModel(Quadratic(2), tol=0, max_iter=6, learning_rate=0.05), ["coin", "flag"]),
 }
+NEURAL_CASES = {
+    "VAE": Case(ppl.VAE(2, max_iter=15, tol=0, n_importance_samples=256), ["coin", "colour", "height"]),
+}
+CASES |= NEURAL_CASES
 
 
 def new(name, **options):

@@ -56,7 +56,11 @@ def refined(run: Callable[[int, int], np.ndarray], steps: int | None, most: int 
     """
     found, length = log_mean(run(CHAINS, steps or _FIRST_STEPS)), _FIRST_STEPS
     while steps is None and found.error > _GOOD_ENOUGH and 4 * length <= most:
-        before, found, length = found, log_mean(run(CHAINS if length == _FIRST_STEPS else 5 * CHAINS, 4 * length)), 4 * length
+        before, found, length = (
+            found,
+            log_mean(run(CHAINS if length == _FIRST_STEPS else 5 * CHAINS, 4 * length)),
+            4 * length,
+        )
         found.error = float(np.fmax(found.error, abs(found - before) / 2 - before.error))
     return found
 

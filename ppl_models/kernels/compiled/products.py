@@ -6,7 +6,9 @@ from ppl_models.kernels.compiled import kernel
 
 
 @kernel
-def add_chosen_rows(marks: np.ndarray, table: np.ndarray, shares: np.ndarray, start: np.ndarray, out: np.ndarray) -> None:
+def add_chosen_rows(
+    marks: np.ndarray, table: np.ndarray, shares: np.ndarray, start: np.ndarray, out: np.ndarray
+) -> None:
     """``out = marks @ table + outer(shares, start)``."""
     chosen = np.empty(marks.shape[1] + 1, np.uint32)
     for row in range(len(out)):

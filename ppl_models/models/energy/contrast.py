@@ -42,7 +42,9 @@ class Contrastive(Learner):
         self.dtype = next((value.dtype for value in weights.values()), torch.float64)
         self.data, gaps = self._completed(rows.x, Dice(rng))
         self.gaps = gaps if gaps.any() else None
-        starts = torch.from_numpy(rng.integers(rows.n, size=max(batch_size, _LEAST_CHAINS if family.size < _SMALL else 2)))
+        starts = torch.from_numpy(
+            rng.integers(rows.n, size=max(batch_size, _LEAST_CHAINS if family.size < _SMALL else 2))
+        )
         self.memory = {"chains": self.data[starts][None]} | ({} if self.gaps is None else {"data": self.data})
         self.anywhere = Question(self.data[:1, None], torch.ones_like(gaps[:1, None]))
 

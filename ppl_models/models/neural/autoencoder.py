@@ -165,7 +165,7 @@ class Networks(nn.Module):
         elif is_conv:
             decoder = ConvDecoder(self.n_latent, schema.row_shape, hidden[::-1], heads.resting())
         else:
-            decoder = perceptron(self.n_latent, hidden[::-1], heads.resting(), design["decoder_dropout"])
+            decoder = perceptron(self.n_latent, hidden[::-1], heads.resting())
         self.generator = Generator(decoder, heads, self.n_latent, design["n_prior_components"])
         self.activations = heads.width * (9 if is_conv else 1) + max(hidden, default=0) + design["n_prior_components"]
 

@@ -4,6 +4,7 @@ A complete row draws from its guide. The encoder may never have seen gaps or noi
 improves its guide by gradient steps, and then also draws from a wider one and from the prior.
 """
 
+import hashlib
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,7 +12,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import scipy.special
 import scipy.stats
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch import Tensor
 from ppl_models.components.heads import Seen
 from ppl_models.inference.family import check_possible
 from ppl_models.inference.runtime import isolated
+from ppl_models.kernels.compiled.uniforms import fill_uniform
 from ppl_models.models.neural.family import BLOCK_NUMBERS
 
 _REFINING_STEPS, _REFINING_DRAWS, _REFINING_RATE = 60, 4, 0.2
@@ -31,10 +32,26 @@ def block_size(net: Any) -> int:
 
 
 @lru_cache(8)
-def _even_normals(n: int, size: int) -> Tensor:
-    """Standard normal points that cover the space more evenly than random ones, and are the same for every row."""
-    points = scipy.stats.qmc.Sobol(size, seed=0).random_base2((n - 1).bit_length())[:n]
-    return torch.from_numpy(scipy.special.ndtri(points.clip(1e-10, 1 - 1e-10)))
+def _even_points(n: int, size: int) -> Tensor:
+    """Points that cover the unit cube more evenly than random ones."""
+    return torch.from_numpy(scipy.stats.qmc.Sobol(size, seed=0).random_base2((n - 1).bit_length())[:n])
+
+
+def _as_normal(points: Tensor) -> Tensor:
+    return torch.special.ndtri(points.clamp(1e-7, 1 - 1e-7))
+
+
+def _shifts(x: Tensor, size: int) -> Tensor:
+    """Uniform numbers (N, 1, size) that follow from each row's cells.
+
+    Even points, shifted by them, are the same for a row in every call. The errors of different rows still cancel.
+    """
+    cells = (x.nan_to_num(1e300) + 0.0).numpy(force=True)
+    seeds = (int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=7).digest()) for row in cells)
+    out = np.empty((len(x), 1, size))
+    for own, seed in zip(out, seeds):
+        fill_uniform(own[0], seed, 53)
+    return torch.from_numpy(out)
 
 
 def log_normal(white: Tensor, log_scale: Tensor) -> Tensor:
@@ -43,7 +60,11 @@ def log_normal(white: Tensor, log_scale: Tensor) -> Tensor:
 
 def _refined(net: Any, seen: Seen, mean: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
     """Adam on each row's own ELBO. It treats every number apart, so the rows do not affect each other."""
-    noise = _even_normals(_REFINING_STEPS * _REFINING_DRAWS // 2, net.n_latent).to(mean).split(_REFINING_DRAWS // 2)
+    noise = (
+        _as_normal(_even_points(_REFINING_STEPS * _REFINING_DRAWS // 2, net.n_latent))
+        .to(mean)
+        .split(_REFINING_DRAWS // 2)
+    )
     mean, log_scale = mean.clone().requires_grad_(), log_scale.clone().requires_grad_()
     adam = torch.optim.Adam([mean, log_scale], betas=(0.8, 0.9), fused=True)
     with torch.enable_grad():
@@ -109,7 +130,7 @@ def by_block(
     """``answer`` for every row, from ``k`` codes each.
 
     Args:
-        fixed: whether every row and call gets the same random numbers. Otherwise they follow torch's generator.
+        fixed: whether a row gets the same random numbers in every call. Otherwise they follow torch's generator.
         plain: whether even a row with gaps draws from its guide alone.
     """
     needs_care = (x.isnan().any(1) | (noise is not None)) & (not plain)
@@ -117,7 +138,7 @@ def by_block(
     with torch.no_grad():
         for careful in needs_care.unique().tolist():
             n_prior, prior = k // 8 if careful else 0, net.generator.prior()
-            white = _even_normals(k - n_prior, net.n_latent).to(like) if fixed else None
+            points = _even_points(k - n_prior, net.n_latent).to(like)
             with isolated(np.random.default_rng(0), x.device) if fixed and careful else nullcontext():
                 from_prior = prior.sample((n_prior,)) if careful else None
             for rows in (needs_care == careful).nonzero()[:, 0].split(max(1, block_size(net) // _REFINING_DRAWS)):
@@ -126,8 +147,9 @@ def by_block(
                 if careful:
                     mean, log_scale = _refined(net, seen, mean, log_scale)
                 order.append(rows)
+                shifts = (_shifts(x[rows], net.n_latent) if fixed else torch.rand(mean.shape)).to(like)
                 for start in range(0, len(rows), step := max(1, block_size(net) // k)):
                     part = slice(start, start + step)
-                    own = torch.randn(len(mean[part]), k - n_prior, net.n_latent).to(like) if white is None else white
+                    own = _as_normal((points + shifts[part]).frac())
                     found.append(answer(Ways(net, seen.take(part), (mean[part], log_scale[part]), own, from_prior)))
     return torch.cat(found)[torch.cat(order).argsort()]

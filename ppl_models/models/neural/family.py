@@ -101,12 +101,11 @@ class NeuralFamily(Family):
 class NetLearner(Learner):
     """Descent on a loss that autograd differentiates. A family supplies ``loss`` and ``judge``."""
 
-    learning_rate = 1e-3
-
     def __init__(self, family: NeuralFamily, in_bfloat16: bool) -> None:
         self.net: Any = family.build().to(family.device).train()
         self.judged: Any = copy.deepcopy(self.net).eval()
         self.weights, self.memory = weights_of(self.net), {}
+        self.learning_rate = 0.003 if family.n_parameters < 2**19 else 0.001
         self.weight_decay = float(family.prior["weight_decay"])
         self.precision = torch.autocast(family.device.type, torch.bfloat16, enabled=in_bfloat16)
 

@@ -135,8 +135,6 @@ class Network(nn.Module):
 
 
 class Likelihood(NetLearner):
-    learning_rate = 3e-3
-
     def __init__(self, family: Conditional, rows: Rows, in_bfloat16: bool) -> None:
         super().__init__(family, in_bfloat16)
         self.features, self.targets = self.net.read(rows.x)

@@ -24,6 +24,7 @@ from ppl_models.models.neural.bounds import BoundLearner, Objective, closed_kl
 from ppl_models.models.neural.figures import Pictured
 
 _ACTIVE = 0.01  # the variance of a unit's mean over the rows (Burda et al. 2016)
+_ROWS_FOR_DEPTH = 10_000  # with fewer, a table gets one hidden layer
 _MOST_SAMPLED = 2**26  # numbers in one row's codes
 
 
@@ -79,18 +80,23 @@ class VAE(TransformerMixin, Pictured):
         own = self.encoder is not None or self.decoder is not None
         require(not own or self.n_latent is not None, "Pass n_latent with your own encoder or decoder.")
         n, width = len(x) if given.weights is None else float(given.weights.sum()), x.shape[1]
-        size = 2 ** int(np.clip(round(math.log2((n * width) ** 0.3 * 2.5)), 5, 9))
+        size = 2 ** int(np.clip(round(math.log2((n * width) ** 0.3 * 4.5)), 5, 9))
         n_latent = (
-            int(np.clip(width // 2, 2, 32)) if self.n_latent is None else checks.whole_number(self.n_latent, "n_latent")
+            int(np.clip(width // 2, 2, 32 if schema.row_shape else 96))
+            if self.n_latent is None
+            else checks.whole_number(self.n_latent, "n_latent")
         )
         require(n_latent <= 2**12, f"n_latent may be at most {2**12:,}.")
-        hidden = [size // 2] if self.network == "conv" else [size, size]
+        hidden = (
+            [size // 2]
+            if self.network == "conv"
+            else [size] * (1 if n < _ROWS_FOR_DEPTH and not schema.row_shape else 2)
+        )
         return self._chosen(hidden, 0.0, "shared" if schema.row_shape else "column") | {
             "n_latent": n_latent,
             "network": self.network,
             "gaps": bool(x.sum().isnan()),
-            "decoder_dropout": EXPERIMENT.get("dd", 0.0),
-            "weight_decay": 0.01,
+            "weight_decay": float(np.clip(1000 / n, 0.01, 1)),
             "n_prior_components": checks.whole_number(self.n_prior_components, "n_prior_components"),
             "n_importance_samples": self._count(self.n_importance_samples, "n_importance_samples", n_latent),
         }
@@ -215,6 +221,3 @@ class VAE(TransformerMixin, Pictured):
     def predict(self, X: Any, target: Any = None) -> Any:
         """The most probable category of the column ``target``, given the other observed cells."""
         return self._predict_target(X, target)
-
-
-EXPERIMENT: dict = {}
