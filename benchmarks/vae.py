@@ -19,7 +19,8 @@ import ppl_models as ppl
 from data import splits
 
 PUBLISHED = {"nltcs": -5.99, "plants": -12.34, "baudio": -38.67, "jester": -51.54, "dna": -94.56, "bbc": -240.94}
-MNIST = {"n_latent": 40, "hidden": (512, 512), "n_prior_components": 200, "batch_size": 200, "time_limit": 600}
+MNIST = {"n_latent": 40, "hidden": (512, 512), "n_prior_components": 300, "n_samples": 4, "dropout": 0.1}
+MNIST |= {"prior": {"weight_decay": 0.05}, "max_iter": 90, "tol": 0}
 
 
 def stock_pyro(train, valid, hidden, n_latent, epochs):
@@ -54,19 +55,21 @@ def stock_pyro(train, valid, hidden, n_latent, epochs):
 
 
 def speed(folder):
-    """Both sides run the same epochs of the same network. Our time includes reading the data and validating."""
-    header("Data", "Network", "Precision", "Ours, s", "Validation ELBO", "Pyro, s", "Its ELBO", "Ratio")
+    """We get the fewest epochs that reach Pyro's ELBO. Only our time includes reading the data and validating."""
+    header("Data", "Network", "Pyro, s", "Its ELBO", "Precision", "Our epochs", "Ours, s", "Our ELBO", "Ratio")
     for name, hidden, n_latent, epochs in [("binarized_mnist", 400, 50, 10), ("plants", 128, 16, 15)]:
         train, valid, _ = splits(folder, name)
         theirs, reached = stock_pyro(train, valid[:2000], hidden, n_latent, epochs)
-        for precision in ("float32", "auto")[: 1 + (hidden > 128)]:
+        for precision in ("float32", "bfloat16")[: 1 + (hidden > 128)]:
             options = {"hidden": hidden, "objective": "elbo", "batch_size": 100, "precision": precision, "tol": 0}
-            for own_epochs in (epochs, epochs * 2 // 3):
-                model, start = ppl.VAE(n_latent, max_iter=own_epochs, progress=False, **options), time.perf_counter()
+            for own in range(6, 2 * epochs, 2):
+                model, start = ppl.VAE(n_latent, max_iter=own, progress=False, **options), time.perf_counter()
                 model.fit(train, X_val=valid[:2000])
                 seconds, elbo = time.perf_counter() - start, model.elbo(valid[:2000], 8)["elbo"].mean()
-                cells = f"{seconds:.1f}", f"{elbo:.2f}", f"{theirs:.1f}", f"{reached:.2f}", f"{theirs / seconds:.1f}"
-                row(name, f"{hidden}-{n_latent}, {own_epochs} of {epochs} epochs", precision, *cells)
+                if elbo >= reached:
+                    break
+            cells = f"{theirs:.1f}", f"{reached:.2f}", precision, own, f"{seconds:.1f}", f"{elbo:.2f}"
+            row(name, f"{train.shape[1]}-{hidden}-{n_latent}", *cells, f"{theirs / seconds:.1f}")
 
 
 def tables(folder):

@@ -1,4 +1,4 @@
-"""Matrix products in single precision."""
+"""Matrix products for training."""
 
 from typing import Any
 
@@ -17,13 +17,16 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
     On the CPU torch sends float32 products to MKL, which on AMD processors runs at half the speed of oneDNN.
     """
-    suits = _HAS_ONEDNN and a.is_cpu and a.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (suits and a.numel() * b.shape[1] > _WORTH_THE_CALL):
+    if not (_HAS_ONEDNN and a.is_cpu and a.numel() * b.shape[1] > _WORTH_THE_CALL) or b.dtype == torch.float64:
         return torch.nn.functional.linear(a, b.T, bias)
+    if torch.is_autocast_enabled("cpu"):
+        a, b, bias = a.bfloat16(), b.T.bfloat16().T, None if bias is None else bias.bfloat16()
     return _Product.apply(a, b, bias) if torch.is_grad_enabled() else _by_onednn(a, b, bias)
 
 
 def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if a.dtype == torch.bfloat16:  # which goes to oneDNN anyway
+        return torch.nn.functional.linear(a, b.T, bias)
     return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
 
 

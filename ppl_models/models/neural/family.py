@@ -105,7 +105,7 @@ class NetLearner(Learner):
         self.net: Any = family.build().to(family.device).train()
         self.judged: Any = copy.deepcopy(self.net).eval()
         self.weights, self.memory = weights_of(self.net), {}
-        self.learning_rate = 0.003 if family.n_parameters < 2**19 else 0.001
+        self.learning_rate = 0.003 if family.n_parameters < 2**20 else 0.0015
         self.weight_decay = float(family.prior["weight_decay"])
         self.precision = torch.autocast(family.device.type, torch.bfloat16, enabled=in_bfloat16)
 
