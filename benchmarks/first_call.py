@@ -17,6 +17,7 @@ CALLS = {
     "`HMM.fit`": "ppl.HMM(2, 'poisson').fit(ppl.datasets.load_earthquakes())",
     "`MarkovChain.fit`": "ppl.MarkovChain(3).fit('abracadabra' * 9)",
     "`BayesianNetwork.fit` and `query`": "ppl.BayesianNetwork().fit(ppl.datasets.load_election().iloc[:, :4]).query()",
+    "`NADE.fit`, 5 epochs": "ppl.NADE(max_iter=5, tol=0).fit(ppl.datasets.load_election().iloc[:, :4])",
     "`VAE.fit`, 5 epochs": "ppl.VAE(max_iter=5, tol=0).fit(ppl.datasets.load_penguins())",
 }
 PROGRAM = """

@@ -4,10 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppl_models.distributions.autoregressive import Autoregressive
     from ppl_models.distributions.sequences import HiddenMarkov
     from ppl_models.inference.annealing import Estimate
     from ppl_models.inference.diagnosis import PosteriorWarning, diagnose
     from ppl_models.io import datasets
+    from ppl_models.models.autoregressive.pixel_rnn import PixelRNN
+    from ppl_models.models.autoregressive.tables import FVSBN, MADE, NADE, RNADE
     from ppl_models.models.energy.custom import EnergyModel
     from ppl_models.models.energy.rbm import RBM
     from ppl_models.models.factor_mixture import FactorMixture
@@ -28,11 +31,16 @@ if TYPE_CHECKING:
 __version__ = "0.1.0.dev0"
 __all__ = [
     "AR",
+    "FVSBN",
     "HMM",
+    "MADE",
+    "NADE",
     "PCA",
     "PPCA",
     "RBM",
+    "RNADE",
     "VAE",
+    "Autoregressive",
     "BayesianNetwork",
     "Bernoulli",
     "Categorical",
@@ -49,6 +57,7 @@ __all__ = [
     "MarkovChain",
     "MarkovNetwork",
     "Mixture",
+    "PixelRNN",
     "PosteriorWarning",
     "PyroModel",
     "datasets",
@@ -67,6 +76,9 @@ _HOMES = {
     "models.networks.markov": ["MarkovNetwork"],
     "models.neural.conditional": ["ConditionalDensity"],
     "models.neural.vae": ["VAE"],
+    "distributions.autoregressive": ["Autoregressive"],
+    "models.autoregressive.pixel_rnn": ["PixelRNN"],
+    "models.autoregressive.tables": ["FVSBN", "MADE", "NADE", "RNADE"],
     "models.factor_mixture": ["FactorMixture"],
     "models.linear.factors": ["PPCA", "FactorAnalysis"],
     "models.linear.pca": ["PCA"],

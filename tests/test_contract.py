@@ -30,7 +30,7 @@ def pytest_generate_tests(metafunc):
 
 
 def slack(name, exact, estimated):
-    return exact if fitted(name).score_kind_ == "exact" else estimated
+    return exact if name not in ("VAE", "RNADE") else estimated
 
 
 def probabilities(model):

@@ -90,6 +90,12 @@ CASES |= {
 }
 NEURAL_CASES = {
     "VAE": Case(ppl.VAE(2, max_iter=15, tol=0, n_importance_samples=256), ["coin", "colour", "height"]),
+    "FVSBN": Case(ppl.FVSBN(ordering=["grade", "coin", "colour"], max_iter=4, tol=0), CATEGORIES[:3]),
+    "NADE": Case(ppl.NADE(ordering="random", window=2, hidden=8, max_iter=4, tol=0), CATEGORIES),
+    "MADE": Case(ppl.MADE(ordering="random", n_orderings=2, hidden=[8, 8], max_iter=4, tol=0), CATEGORIES),
+    "RNADE": Case(
+        ppl.RNADE(2, ordering=["coin", "height", "colour"], hidden=8, max_iter=4, tol=0), ["coin", "colour", "height"]
+    ),
 }
 CASES |= NEURAL_CASES
 

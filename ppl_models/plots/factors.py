@@ -65,7 +65,13 @@ def plot_codes(codes: np.ndarray, hue: pd.Series | None, factors: Sequence[str])
     ax.set_aspect("equal", "datalim")
     ax.set(xlabel=factors[0], ylabel=factors[1])
     if len(labels):
-        ax.legend(dots[1:], [text(label) for label in labels[:_MOST_HUES]], frameon=False)
+        ax.legend(
+            dots[1:],
+            [text(label) for label in labels[:_MOST_HUES]],
+            frameon=False,
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+        )
     return figure
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -56,7 +56,7 @@ def read_columns(table: Table, likelihood: str, column_types: Any, weights: np.n
 class NeuralEstimator(TrainedEstimator):
     """A model supplies ``_design``, ``_assemble`` and ``_learner``."""
 
-    _kinds = KINDS
+    _kinds: ClassVar[Any] = KINDS
     _methods = ("svi",)
 
     _: KW_ONLY
@@ -64,8 +64,6 @@ class NeuralEstimator(TrainedEstimator):
     prior: Any = "weak"
     hidden: Any = None
     dropout: float | None = None
-    variance: Any = None
-    precision: str = "auto"
 
     @abstractmethod
     def _assemble(self, schema: Schema, design: dict[str, Any], prior: Params) -> NeuralFamily: ...
@@ -82,24 +80,17 @@ class NeuralEstimator(TrainedEstimator):
     def _table(self, X: Any) -> Table:
         return as_flat_table(X)
 
-    def _chosen(self, hidden: list[int], dropout: float, variance: str) -> dict[str, Any]:
+    def _chosen(self, hidden: list[int], dropout: float) -> dict[str, Any]:
         """The options that all networks have, with these defaults."""
         if self.hidden is not None:
             hidden = [checks.whole_number(size, "Each size in hidden") for size in np.atleast_1d(self.hidden).tolist()]
             require(max(hidden, default=0) <= 2**13, f"A hidden layer may have at most {2**13:,} units.")
-        dropout, given = dropout if self.dropout is None else self.dropout, self.variance or variance
+        dropout = dropout if self.dropout is None else self.dropout
         require(
             isinstance(dropout, int | float) and 0 <= dropout < 1,
             f"dropout must be from 0 to below 1, got {dropout!r}.",
         )
-        if isinstance(given, str):
-            checks.one_of(given, "variance", VARIANCES)
-        fixed = self.variance is not None and not isinstance(self.variance, str)
-        return {
-            "hidden": hidden,
-            "dropout": dropout,
-            "variance": checks.positive(self.variance, "variance") if fixed else given,
-        }
+        return {"hidden": hidden, "dropout": dropout}
 
     def _new_family(self, schema: Schema, design: dict[str, Any], rows: Rows) -> NeuralFamily:
         decay = 0.0 if self.prior is None else design["weight_decay"]
@@ -107,12 +98,6 @@ class NeuralEstimator(TrainedEstimator):
         prior = checks.override_prior(weak, self.prior)
         require(prior["weight_decay"] >= 0, "prior['weight_decay'] must not be negative.")
         return self._assemble(schema, design, prior)
-
-    def _in_bfloat16(self, family: NeuralFamily, is_safe: bool) -> bool:
-        """By default only for our own large networks over discrete columns: a mean needs more than three digits."""
-        checks.one_of(self.precision, "precision", ("auto", "float32", "bfloat16"))
-        pays = is_safe and family.n_parameters > _WORTH_BFLOAT16 and has_bfloat16(family.device)
-        return pays if self.precision == "auto" else self.precision == "bfloat16"
 
     def _tensors(self) -> dict[str, Params]:
         return {"prior": self._neural.prior, "calibration": self._calibrated()._asdict()}
@@ -195,3 +180,24 @@ class NeuralEstimator(TrainedEstimator):
                 }
         categories = {str(one.name): list(map(str, one.categories)) for one in self._columns if one.categories}
         return to_arviz(groups, {"inference_method": "svi", "categories": json.dumps(categories)})
+
+
+@dataclass(eq=False, repr=False)
+class HeadedEstimator(NeuralEstimator):
+    """A model whose network gives the parameters of independent columns."""
+
+    _: KW_ONLY
+    variance: Any = None
+    precision: str = "auto"
+
+    def _variance(self, default: str) -> dict[str, Any]:
+        if not isinstance(self.variance, str | None):
+            return {"variance": checks.positive(self.variance, "variance")}
+        checks.one_of(self.variance, "variance", (None, *VARIANCES))
+        return {"variance": self.variance or default}
+
+    def _in_bfloat16(self, family: NeuralFamily, is_safe: bool) -> bool:
+        """By default only for our own large networks over discrete columns: a mean needs more than three digits."""
+        checks.one_of(self.precision, "precision", ("auto", "float32", "bfloat16"))
+        pays = is_safe and family.n_parameters > _WORTH_BFLOAT16 and has_bfloat16(family.device)
+        return pays if self.precision == "auto" else self.precision == "bfloat16"

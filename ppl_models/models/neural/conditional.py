@@ -19,7 +19,7 @@ from ppl_models.io.detect import declared_types, is_zeros_and_ones
 from ppl_models.io.schema import Schema, encode
 from ppl_models.io.tables import Table
 from ppl_models.kernels.rows import Rows
-from ppl_models.models.neural.base import LIKELIHOODS, NeuralEstimator, read_columns
+from ppl_models.models.neural.base import LIKELIHOODS, HeadedEstimator, read_columns
 from ppl_models.models.neural.outputs import BLOCK_ROWS, Conditional, Likelihood
 
 
@@ -35,7 +35,7 @@ def _quantile(log_weights: Tensor, means: Tensor, sd: Tensor, level: float) -> T
 
 
 @dataclass(eq=False, repr=False)
-class ConditionalDensity(NeuralEstimator):
+class ConditionalDensity(HeadedEstimator):
     """A network that gives the parameters of p(y | x), trained by maximum likelihood. See ``docs/neural.md``.
 
     The story::
@@ -89,7 +89,8 @@ class ConditionalDensity(NeuralEstimator):
         targets = read_columns(y, likelihood, None, given.weights, "y")
         n = len(x) if given.weights is None else float(given.weights.sum())
         size = 2 ** int(np.clip(round(math.log2(n) / 2 + 1), 5, 8))
-        return self._chosen([size, size], 0.0, "row") | {
+        return self._chosen([size, size], 0.0) | {
+            **self._variance("row"),
             "targets": targets.to_json(),
             "n_components": checks.whole_number(self.n_components, "n_components") if is_mixture else 1,
             "gaps": bool(x.sum().isnan()),

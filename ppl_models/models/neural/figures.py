@@ -13,10 +13,10 @@ from ppl_models.components.base import require
 from ppl_models.components.layers import image_layout
 from ppl_models.estimator import checks
 from ppl_models.models.neural import codes
-from ppl_models.models.neural.base import NeuralEstimator
+from ppl_models.models.neural.base import HeadedEstimator
 
 
-class Pictured(NeuralEstimator):
+class Pictured(HeadedEstimator):
     """Rows are drawn as images if they came as images, or have a square number of columns. Figures are returned."""
 
     @property

@@ -92,7 +92,8 @@ class VAE(TransformerMixin, Pictured):
             if self.network == "conv"
             else [size] * (1 if n < _ROWS_FOR_DEPTH and not schema.row_shape else 2)
         )
-        return self._chosen(hidden, 0.0, "shared" if schema.row_shape else "column") | {
+        return self._chosen(hidden, 0.0) | {
+            **self._variance("shared" if schema.row_shape else "column"),
             "n_latent": n_latent,
             "network": self.network,
             "gaps": bool(x.sum().isnan()),
