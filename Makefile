@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/ppl-models demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

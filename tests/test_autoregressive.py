@@ -201,3 +201,12 @@ def test_images_of_256_levels_are_saved_and_checked(tmp_path):
     for rows, message in [(X / 255, "multiply them by 255"), (X.reshape(40, -1), "needs images")]:
         with pytest.raises(ValueError, match=message):
             model.fit(rows)
+
+
+def test_particles_denoise_as_enumeration_does(monkeypatch):
+    model, rows, _ = tiny("MADE-ensemble")
+    exact = model.denoise(rows, 0.3)
+    monkeypatch.setattr("ppl_models.distributions.autoregressive._MOST_ENUMERATED", 0)
+    monkeypatch.setattr(model.family_, "n_particles", 4096)
+    assert (model.denoise(rows, 0.3) == exact).mean() > 0.96
+    assert (exact.reshape(rows.shape) != rows).mean() > 0.1

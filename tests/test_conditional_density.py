@@ -111,3 +111,13 @@ def test_your_own_network_and_mistakes():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_default_intervals_cover_counts_that_are_wider_than_a_poisson():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=1000)
+    y = rng.negative_binomial(1, 1 / (1 + 3 * np.exp(0.3 * x))).clip(max=30)
+    model = quick(max_iter=25).fit(x, y)
+    low, high = model.predict_interval(x)
+    assert model.target_schema_.kinds == {0: "count"}
+    assert 0.9 < ((low <= y) & (y <= high)).mean() < 0.99

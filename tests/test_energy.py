@@ -155,12 +155,21 @@ class Bowl(torch.nn.Module):
         return ((x - self.centre) / self.log_scale.exp()).square().sum(1) / 2
 
 
-def test_fitting_trains_a_copy_of_the_users_module():
-    X, bowl = np.random.default_rng(0).normal([1, -1], [0.5, 2], (1200, 2)), Bowl()
-    model = ppl.EnergyModel(bowl, max_iter=40, tol=0, learning_rate=0.03, random_state=0).fit(X)
-    np.testing.assert_allclose(model.energy_.centre, X.mean(0), atol=0.25)
+def test_fitting_trains_a_copy_of_the_users_module_in_any_units():
+    X, bowl = np.random.default_rng(0).normal([0.01, 70], [0.05, 13], (600, 2)), Bowl()
+    model = ppl.EnergyModel(bowl, max_iter=15, tol=0, random_state=0).fit(X)
+    np.testing.assert_allclose((model.energy_.centre.numpy() - X.mean(0)) / X.std(0), 0, atol=0.15)
     np.testing.assert_allclose(model.energy_.log_scale.exp(), X.std(0), rtol=0.15)
     assert not bowl.centre.any()
+
+
+def test_a_modules_buffers_are_saved(tmp_path):
+    def random_features():
+        return torch.nn.Sequential(torch.nn.Linear(4, 8).requires_grad_(False), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+
+    model = ppl.EnergyModel(random_features(), max_iter=2, tol=0).fit(X := bits(4)[[0, 3, 3, 7, 12] * 9])
+    model.save(tmp_path / "energy.ppl")
+    assert ppl.load(tmp_path / "energy.ppl", energy=random_features()).score(X) == model.score(X)
 
 
 def test_mistakes_in_an_energy_are_named():

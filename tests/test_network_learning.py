@@ -11,6 +11,7 @@ from nets import asia, every_state, random_bayesian
 from pyro.infer import TraceEnum_ELBO
 from scipy import stats
 from scipy.special import gammaln
+from sklearn.base import clone
 from sklearn.metrics import mutual_info_score
 from zoo import CATEGORIES, table
 
@@ -193,3 +194,10 @@ def test_a_markov_networks_posterior_equals_quadrature():
     draws = result.posterior["log_potentials"].sel(entry="0: a=1").values
     assert draws.mean() == pytest.approx(np.average(field, weights=weights), abs=0.09)
     assert result.log_likelihood["x"].shape == result.posterior_predictive["x"].shape[:3] == (1, 300, 20)
+
+
+def test_refitting_a_known_network_keeps_its_states():
+    net, rows = asia(), asia().sample(30, random_state=0).astype(str)
+    assert clone(net).fit(rows).states_ == clone(net.moralise()).fit(rows).states_ == net.states_
+    with pytest.raises(ValueError, match="dtype=str"):
+        net.score(rows == "yes")

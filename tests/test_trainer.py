@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from sklearn.exceptions import ConvergenceWarning
 
 import ppl_models as ppl
@@ -81,3 +82,19 @@ def test_the_time_limit(monkeypatch):
     with pytest.warns(ConvergenceWarning, match="time_limit"):
         model = new(time_limit=200, max_iter=2000, tol=1e-9).fit(X)
     assert 2 < model.n_iter_ < 20
+
+
+def test_a_checkpoint_knows_the_users_network(tmp_path):
+    def fit(activation):
+        network = torch.nn.Sequential(torch.nn.Linear(11, 4), activation, torch.nn.Linear(4, 1))
+        ppl.ConditionalDensity(network=network, max_iter=1, tol=0, checkpoint=tmp_path / "fit").fit(X[:, 1:], X[:, 0])
+
+    fit(torch.nn.ReLU()), fit(torch.nn.ReLU())
+    with pytest.raises(ValueError, match="not a checkpoint of this fit"):
+        fit(torch.nn.Tanh())
+
+
+def test_training_rows_never_calibrate_anomalies(tmp_path):
+    new(validation_fraction=0).fit(X).save(tmp_path / "model.ppl")
+    with pytest.raises(ValueError, match="rows that the fit did not see"):
+        ppl.load(tmp_path / "model.ppl").anomaly_pvalues(X)

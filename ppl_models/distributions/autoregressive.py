@@ -100,12 +100,16 @@ def _sweep(net: Conditioner, x: Tensor, noise: Tensor | None, member: int, k: in
     return log_weights, cells
 
 
-def _enumerated(net: Conditioner, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Every completion of rows that have ``k`` each."""
-    radix = net.sizes.where(x.isnan(), 1)
+def _enumerated(net: Conditioner, x: Tensor, free: Tensor, noise: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    """Every way to set the ``free`` cells of rows that have ``k`` each."""
+    radix = net.sizes.where(free, 1)
     states = torch.arange(k, device=x.device)[:, None] // (radix.cumprod(1) // radix)[:, None] % radix[:, None]
-    cells = x[:, None].where(~x[:, None].isnan(), states.to(x))
-    return net.log_mixture(cells.flatten(0, 1)).reshape(len(x), k), cells
+    cells = x[:, None].where(~free[:, None], states.to(x))
+    log_weights = net.log_mixture(cells.flatten(0, 1)).reshape(len(x), k)
+    if noise is not None:
+        chances = torch.where(cells == x[:, None], 1 - noise, noise / (net.sizes - 1).clamp(min=1))
+        log_weights = log_weights + chances.where((free & ~x.isnan())[:, None], 1.0).log().sum(-1)
+    return log_weights, cells
 
 
 def ways(
@@ -116,7 +120,8 @@ def ways(
     With ``only_totals`` the completions need not be typical.
     """
     gaps, members = x.isnan(), len(net.orders)
-    count = net.sizes.double().where(gaps, 1.0).prod(1).nan_to_num(0.0) * (noise is None)
+    free = gaps if noise is None else gaps | ((noise > 0) & (net.sizes != 1))
+    count = net.sizes.double().where(free, 1.0).prod(1).nan_to_num(0.0)
     route = count.where((count <= _MOST_ENUMERATED) & (not net.is_orderless), 0.0).long()
     if only_totals and noise is None:  # gaps that come after everything observed sum to one, so one particle is exact
         trailing = (gaps[:, net.orders].byte().diff() <= 1).all(2).all(1)
@@ -126,7 +131,7 @@ def ways(
         numbers = each * (x.shape[1] if size > 0 else net.walk_numbers + members * x.shape[1])
         for rows in (route == size).nonzero()[:, 0].split(max(1, _BLOCK_NUMBERS // numbers)):
             if size > 0:
-                yield rows, *_enumerated(net, x[rows], size)
+                yield rows, *_enumerated(net, x[rows], free[rows], noise, size)
             else:
                 log_weights, cells = zip(
                     *(_sweep(net, x[rows], noise, member, each, dice) for member in range(members))

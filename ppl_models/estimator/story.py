@@ -78,9 +78,7 @@ class StoryEstimator(Estimator):
 
     def _evidence(self) -> dict[str, Params]:
         """What else the model has drawn from its training data."""
-        if self._calibration is None and self._calibration_rows is None:  # it would follow from the parameters alone
-            return {}
-        return {"calibration": self._calibrated()._asdict()}
+        return self._saved_calibration()
 
     def _tensors(self) -> dict[str, Params]:
         guide = self._told.user_guide

@@ -63,6 +63,7 @@ class TrainedEstimator(Estimator):
 
         Those are ``X_val`` if it is given, and otherwise a share of ``X``. An interrupt also keeps the best epoch.
         """
+        require(not self._uses_y or X_val is None or y_val is not None, "X_val needs y_val.")
         validation = None if X_val is None else self._given(X_val, y_val)
         return self._fit(self._given(X, y, sample_weight), held=validation)
 
@@ -78,9 +79,10 @@ class TrainedEstimator(Estimator):
         return rows.without(picks), rows.take(index)._replace(weights=repeats.double())
 
     def _job(self) -> str:
-        """The options on which a checkpoint depends. The user's code is known by the shapes of its weights alone."""
-        options = self._options().items()
-        return repr([(name, value) for name, value in options if name not in _FREE_OPTIONS and not callable(value)])
+        """The options on which a checkpoint depends. A user's module is known by its layers and the shapes in it."""
+        options = [item for item in self._options().items() if item[0] not in _FREE_OPTIONS]
+        modules = [value for _, value in options if isinstance(value, torch.nn.Module)]
+        return repr((options, [value.shape for module in modules for value in module.state_dict().values()]))
 
     def _learn(
         self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator, held: Any = None
@@ -105,11 +107,23 @@ class TrainedEstimator(Estimator):
             return Learned(family, Fit({}, np.empty(0), True), {}), validation
         fit = (course := Epochs(learner, rows, validation, Budget(settings, deadline, checkpoint))).run()
         attributes = {"design": design, "stopped": course.stopped, "best_epoch": course.at.best_epoch}
+        attributes["held_out"] = held is not None or rows.total < data[0].total
         return Learned(family, fit, attributes | self._review(family, fit, validation)), validation
 
     def _keep_for_calibration(self, rows: Rows, given: Tensor) -> None:
         kept = rows.sample(anomaly.CALIBRATION_ROWS, self._rng)
         self._calibration_rows = kept._replace(x=torch.clone(kept.x)), True
+
+    def _calibrated(self) -> anomaly.Calibration:
+        require(
+            self._attributes.get("held_out", True),
+            "Anomaly p-values need rows that the fit did not see. Fit with X_val=, or with validation_fraction above 0 "
+            "and enough rows to spare some.",
+        )
+        return super()._calibrated()
+
+    def _saved_calibration(self) -> dict[str, Any]:
+        return super()._saved_calibration() if self._attributes.get("held_out", True) else {}
 
     def _judge_from(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Judge:
         return self._judge(self.params_)  # the validation rows stand in for new ones, so nothing is refitted

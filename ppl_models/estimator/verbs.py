@@ -200,6 +200,11 @@ class RowVerbs(Fittable):
             self._calibration_rows = None
         return self._calibration
 
+    def _saved_calibration(self) -> dict[str, Params]:
+        if self._calibration is None and self._calibration_rows is None:  # it would follow from the parameters alone
+            return {}
+        return {"calibration": self._calibrated()._asdict()}
+
     def anomaly_pvalues(self, X: Any) -> np.ndarray:
         """For each row, an estimate of how often an ordinary new row is as unlikely.
 

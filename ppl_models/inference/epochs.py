@@ -175,7 +175,7 @@ class Epochs(Course):
 
     def _run(self, bar: Any) -> None:
         bar.update(len(self.at.history))
-        while self.at.cuts < _CUTS and len(self.at.history) < self.settings.max_iter:
+        while (self.at.cuts < _CUTS or not self.settings.tol) and len(self.at.history) < self.settings.max_iter:
             self._epoch()
             bar.set_postfix(validation=f"{self.at.history[-1]:.3f}", refresh=False)
             bar.update()

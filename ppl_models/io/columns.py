@@ -39,6 +39,11 @@ class Column:
         positions, found = pd.factorize(values)
         labels = found.tolist()
         if unknown := [label for label in labels if label not in self.codes]:
+            if not isinstance(unknown[0], str) and all(isinstance(label, str) for label in self.categories):
+                raise ValueError(
+                    f"Column {self.name!r} holds {unknown[0]!r}, but its categories are text: "
+                    f"{preview(self.categories)}. If it came from a file, read that with dtype=str."
+                )
             raise ValueError(
                 f"Column {self.name!r} holds {unknown[0]!r}, which is not among its categories "
                 f"{preview(self.categories)}. Replace it by NaN, or declare it before fitting by giving the column a "

@@ -8,13 +8,18 @@ from ppl_models.estimator.saving import Estimator
 from ppl_models.io import modelfile
 from ppl_models.io.networks import parse_network
 
+_OPTIONS = {"energy", "encoder", "decoder", "network", "n_importance_samples", "n_particles"}
+
 
 def load(path: str | os.PathLike, model: Any = None, guide: Any = None, *, device: Any = "cpu", **code: Any) -> Any:
     """Open a file that ``save`` wrote. No code in it is run.
 
     The file holds the fitted values of a user's own ``model`` and ``guide`` but not their code, so pass them again.
     The same goes for an ``energy``, ``encoder``, ``decoder`` or ``network``, by that name.
+    ``n_importance_samples`` and ``n_particles`` may be changed.
     """
+    if unknown := sorted(code.keys() - _OPTIONS):
+        raise TypeError(f"load takes no {unknown[0]}, only model, guide, device and {sorted(_OPTIONS)}.")
     record, tensors = modelfile.read(path)
     if "job" in record:
         raise ValueError(f"{path} is a training checkpoint. Pass it as checkpoint= and call fit, then save the model.")

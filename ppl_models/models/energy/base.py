@@ -1,7 +1,7 @@
 """The estimator that ``RBM`` and ``EnergyModel`` share."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from ppl_models.inference.runtime import make_rng
 from ppl_models.io.columns import Column
 from ppl_models.io.detect import declared_types, detect_schema, is_zeros_and_ones, two_valued
 from ppl_models.io.schema import Schema
+from ppl_models.io.tables import Table, as_flat_table
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.energy.family import EnergyFamily
 
@@ -53,10 +54,14 @@ class EnergyEstimator(TrainedEstimator, StoryEstimator):
         """A column of zeros and ones, of booleans or of two labels is binary, and any other is real."""
         table, owner = given.table, type(self).__name__
         if self.column_types is None and is_zeros_and_ones(table):
-            return detect_schema(table, ("binary",), None, given.weights, owner)
+            return replace(detect_schema(table, ("binary",), None, given.weights, owner), row_shape=table.row_shape)
         declared = dict(declared_types(self.column_types, table, self._kinds, owner))
         coins = {name: "binary" for j, name in enumerate(table.names) if name not in declared and two_valued(table, j)}
-        return detect_schema(table, self._kinds, coins | declared, given.weights, owner, otherwise="real")
+        schema = detect_schema(table, self._kinds, coins | declared, given.weights, owner, otherwise="real")
+        return replace(schema, row_shape=table.row_shape if len(schema.columns) == table.width else ())
+
+    def _table(self, X: Any) -> Table:
+        return as_flat_table(X)
 
     def _adopt_known(self, columns: Sequence[Column], named: bool, mean: Any, scale: Any, params: Any) -> Self:
         """For ``from_params``. ``params`` gives the parameters of the family that it is handed."""

@@ -1,5 +1,6 @@
 """A model from the user's own energy function."""
 
+import contextlib
 import copy
 import math
 import threading
@@ -11,18 +12,20 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import softplus
 
 from ppl_models.components.base import Params, Quantity, as_parameter, require
 from ppl_models.estimator import checks
+from ppl_models.estimator.saving import group
 from ppl_models.io.columns import Column
 from ppl_models.kernels.cells import Dice
-from ppl_models.kernels.rows import Rows
+from ppl_models.kernels.rows import Rows, spread_picks
 from ppl_models.models.energy.base import EnergyEstimator
 from ppl_models.models.energy.contrast import Contrastive
 from ppl_models.models.energy.family import EnergyFamily, Question
-from ppl_models.models.states import name_columns
 
 _LOCK = threading.RLock()  # a call puts its parameters into the module for a moment
+_MOST_IN_UNITS = 100  # parameters; a larger module is taken for a neural network
 _MOST_FLIPS, _LEAPS = 16, 3
 _STEP_SIZES = 0.02, 1.0  # of a leap, in standard units. Each move draws its own, so nothing needs tuning
 
@@ -130,7 +133,61 @@ def _leap(log_density: Callable, u: Tensor, moving: Tensor, start: Any, dice: Di
 
 
 class _Leaping(Contrastive):
+    """A module with few parameters may have them in the data's units, and far from their best values.
+
+    So it is first fitted by conditional noise-contrastive estimation with L-BFGS, which does not mind units. Each
+    parameter then moves in steps that change the energy about equally.
+    """
+
+    family: UserEnergy
     annealing_steps = 100  # each is several moves
+
+    def __init__(self, family: UserEnergy, rows: Rows, batch_size: int, moves: int, rng: np.random.Generator) -> None:
+        super().__init__(
+            family, {name: value.clone() for name, value in family.start.items()}, rows, batch_size, moves, rng
+        )
+        self.origin: Params = {}
+        if 0 < family.size <= _MOST_IN_UNITS:
+            data = self.data[spread_picks(rows.weights.cumsum(0), rng.random(1000))]
+            self._approach(data, Dice(rng))
+            self.origin = {name: leaf.detach() for name, leaf in self.weights.items()}
+            self.units, self.shrinkage = self._units(data[::8]), 0.0
+            self.weights = {name: torch.zeros_like(value).requires_grad_() for name, value in self.origin.items()}
+
+    def _approach(self, data: Tensor, dice: Dice) -> None:
+        """Learn to tell each row from a disturbed copy, which needs no log Z."""
+        real, start = self.family.real, {name: leaf.detach().clone() for name, leaf in self.weights.items()}
+        other = (1 - data).where(dice.uniform(data) < min(0.5, 1 / data.shape[1]), data)
+        both = torch.stack([data, other if real is None else (data + dice.normal(data)).where(real, other)])
+        lbfgs = torch.optim.LBFGS(list(self.weights.values()), max_iter=100, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            lbfgs.zero_grad()
+            energies, squares = (
+                self.family.energy(self.weights, both),
+                (leaf.square().sum() for leaf in self.weights.values()),
+            )
+            value = softplus(energies[0] - energies[1]).mean() + self.shrinkage * sum(squares) / 2
+            value.backward()
+            return value.detach()
+
+        before = loss()
+        with contextlib.suppress(RuntimeError, IndexError):  # a line search that overflowed
+            lbfgs.step(loss)
+        if not loss() < before:
+            self.weights = {name: value.requires_grad_() for name, value in start.items()}
+
+    def _units(self, data: Tensor) -> Params:
+        leaves = list(self.weights.values())
+        slopes = [
+            torch.autograd.grad(self.family.energy(self.weights, row[None])[0], leaves, materialize_grads=True)
+            for row in data
+        ]
+        spreads = (torch.stack(own).std(0) for own in zip(*slopes))
+        return {name: (1 / spread).where(spread > 1e-12, 1.0) for name, spread in zip(self.weights, spreads)}
+
+    def params(self, weights: Params) -> Params:
+        return {name: origin + self.units[name] * weights[name] for name, origin in self.origin.items()} or weights
 
 
 @dataclass(eq=False, repr=False)
@@ -156,8 +213,25 @@ class EnergyModel(EnergyEstimator):
         return UserEnergy(columns, self.energy, hyperparameters, self.prior is None, self._steps)
 
     def _learner(self, family: UserEnergy, rows: Rows, batch_size: int, rng: np.random.Generator) -> Contrastive:
-        weights = {name: value.clone() for name, value in family.start.items()}
-        return _Leaping(family, weights, rows, batch_size, self._moves or 1, rng)
+        with torch.enable_grad():
+            return _Leaping(family, rows, batch_size, self._moves or 1, rng)
+
+    @staticmethod
+    def _fixed(family: Any) -> Params:
+        """A module's buffers and frozen parameters."""
+        state = family.function.state_dict() if isinstance(family.function, nn.Module) else {}
+        return {name: value for name, value in state.items() if name not in family.shapes}
+
+    def _evidence(self) -> dict[str, Params]:
+        return super()._evidence() | {"code": self._fixed(self._told)}
+
+    def _checked(self, family: Any, tensors: Params) -> Any:
+        own, saved = self._fixed(family), group(tensors, "code")
+        shapes = [{name: value.shape for name, value in part.items()} for part in (own, saved)]
+        require(shapes[0] == shapes[1], "its buffers do not suit this energy")
+        for name, value in own.items():
+            value.copy_(saved[name])
+        return super()._checked(family, tensors)
 
     @property
     def energy_(self) -> Any:
@@ -173,7 +247,7 @@ class EnergyModel(EnergyEstimator):
 
     @classmethod
     def from_params(
-        cls, energy: Any, columns: int | Sequence, kind: str = "real", mean: Any = 0.0, scale: Any = 1.0, **options: Any
+        cls, energy: Any, columns: Any, kind: str = "real", mean: Any = 0.0, scale: Any = 1.0, **options: Any
     ) -> Self:
         """A model with this energy as it stands.
 
@@ -184,8 +258,8 @@ class EnergyModel(EnergyEstimator):
         """
         checks.one_of(kind, "kind", cls._kinds)
         named = not isinstance(columns, int | np.integer)
-        width = len(columns) if isinstance(columns, Sequence) else checks.whole_number(columns, "columns")
-        names = name_columns(columns if isinstance(columns, Sequence) else None, width)
+        names = list(columns if named else range(checks.whole_number(columns, "columns")))
+        width = len(names)
         cells = [Column(name, "real") if kind == "real" else Column(name, "binary", "int64", (0, 1)) for name in names]
         centre, spread = (
             as_parameter(value, name, (width,) if np.ndim(value) else ()).expand(width).clone()

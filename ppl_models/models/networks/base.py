@@ -5,6 +5,7 @@ import math
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -71,11 +72,15 @@ def numbered(groups: Any, names: Sequence, option: str, size: int | None = None)
     return found
 
 
+@dataclass(eq=False, repr=False)
 class Network(StoryEstimator):
     """A model supplies ``_build`` and ``_fit_rows``."""
 
     _kinds = ("categorical",)
     _is_directed = False
+
+    _: KW_ONLY
+    states: Any = None
 
     @abstractmethod
     def _build(self, variables: Sequence[Column], n_columns: int, graph: FactorGraph, prior: Callable) -> Any: ...
@@ -92,6 +97,16 @@ class Network(StoryEstimator):
     def _weak(self, weak: Callable[[Any], Params]) -> Params:
         require(checks.usable_device(self.device).type == "cpu", "Networks run on the CPU only, so use device='cpu'.")
         return checks.override_prior(weak(None), self.prior)
+
+    def _detect(self, given: Given) -> Schema:
+        """``states`` declares a column's states and their order, whether or not the rows show them all."""
+        schema, states = super()._detect(given), {} if self.states is None else self.states
+        require(isinstance(states, Mapping), "states must be a dict from a variable to the list of its states.")
+        columns = (
+            replace(one, categories=variable(one.name, states[one.name]).categories) if one.name in states else one
+            for one in schema.columns
+        )
+        return replace(schema, columns=tuple(columns))
 
     def _learn(
         self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator
@@ -112,6 +127,7 @@ class Network(StoryEstimator):
         """Take on known tables. Variables that the ``schema`` lacks are hidden."""
         require(len(variables) > 0, "A network needs at least one variable.")
         schema = schema or Schema(tuple(variables), tuple(one.name for one in variables), "pandas")
+        self.states = {one.name: list(one.categories) for one in schema.columns}
         family = self._build(variables, len(schema.columns), graph, self._weak)
         ((name, shape),) = family.shapes.items()
         params = {name: torch.as_tensor(logs).reshape(shape)}

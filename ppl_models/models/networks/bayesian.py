@@ -90,7 +90,7 @@ class BayesianNetwork(Queryable, ConjugateEstimator):
         most = math.inf if self.max_parents is None else checks.whole_number(self.max_parents, "max_parents")
         most, marks = 1 if self.structure == "chow-liu" else most, np.zeros((2, len(names), len(names)), bool)
         for marked, option in zip(marks, ("required", "forbidden")):
-            for parent, child in numbered(getattr(self, option), names, option, 2):
+            for parent, child in numbered(getattr(self, option) or (), names, option, 2):
                 marked[child, parent] = True
         _graph(columns, np.argwhere(marks[0].T).tolist(), "required edges").check_size(names)
         if len(both := np.argwhere(marks.all(0).T)):
@@ -144,9 +144,7 @@ class BayesianNetwork(Queryable, ConjugateEstimator):
             require(not hidden, "Structure is learned among observed columns only. Pass edges= with hidden=.")
             graph = self._learned_graph(variables, rows, settings, rng)
         else:
-            require(
-                not len(self.required) + len(self.forbidden), "required and forbidden steer a search, so drop edges=."
-            )
+            require(not (self.required or self.forbidden), "required and forbidden steer a search, so drop edges=.")
             graph = _graph(variables, numbered(self.edges, [one.name for one in variables], "edges", 2))
         family = self._build(variables, len(schema.columns), graph, self._weak)
         return Learned(family, self._run(family, rows, settings, rng), self._hidden_of(family))

@@ -100,7 +100,7 @@ class NeuralEstimator(TrainedEstimator):
         return self._assemble(schema, design, prior)
 
     def _tensors(self) -> dict[str, Params]:
-        return {"prior": self._neural.prior, "calibration": self._calibrated()._asdict()}
+        return {"prior": self._neural.prior, **self._saved_calibration()}
 
     def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> NeuralFamily:
         family = self._assemble(schema, attributes["design"], group(tensors, "prior"))
@@ -139,7 +139,8 @@ class NeuralEstimator(TrainedEstimator):
         """The network's tensors, with the shape and root mean square of each."""
         self._check_fitted()
         sizes = {
-            name: (tuple(value.shape), float(value.square().mean().sqrt())) for name, value in self.params_.items()
+            name: (tuple(value.shape), float(value.square().mean().sqrt()))
+            for name, value in sorted(self.params_.items())
         }
         return pd.DataFrame.from_dict(sizes, orient="index", columns=["shape", "rms"])
 

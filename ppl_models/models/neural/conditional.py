@@ -34,6 +34,17 @@ def _quantile(log_weights: Tensor, means: Tensor, sd: Tensor, level: float) -> T
     return low[:, 0]
 
 
+def _count_quantile(log_weights: Tensor, rates: Tensor, level: float) -> Tensor:
+    """The same for a mixture of Poissons."""
+    own = torch.from_numpy(scipy.stats.poisson.ppf(level, rates.cpu().numpy())).to(rates)
+    low, high = own.amin(1, True), own.amax(1, True)
+    while (low < high).any():
+        middle = ((low + high) / 2).floor()
+        below = log_weights.exp()[:, None] @ torch.special.gammaincc(middle + 1, rates) < level
+        low, high = (middle + 1).where(below, low), high.where(below, middle)
+    return low[:, 0]
+
+
 @dataclass(eq=False, repr=False)
 class ConditionalDensity(HeadedEstimator):
     """A network that gives the parameters of p(y | x), trained by maximum likelihood. See ``docs/neural.md``.
@@ -87,6 +98,7 @@ class ConditionalDensity(HeadedEstimator):
             else self.likelihood
         )
         targets = read_columns(y, likelihood, None, given.weights, "y")
+        is_mixture |= self.likelihood == "auto" and "count" in targets.kinds.values()  # one Poisson is often too narrow
         n = len(x) if given.weights is None else float(given.weights.sum())
         size = 2 ** int(np.clip(round(math.log2(n) / 2 + 1), 5, 8))
         return self._chosen([size, size], 0.0) | {
@@ -199,10 +211,10 @@ class ConditionalDensity(HeadedEstimator):
         require(checks.positive(coverage, "coverage") < 1, f"coverage must lie between 0 and 1, got {coverage!r}.")
 
         def ends(heads: Any, log_weights: Tensor, outputs: Tensor) -> Tensor:
-            rates, found = heads.profile(outputs)[:, 0, : heads.counts[2]].double(), []
+            rates, found = heads.profile(outputs)[..., : heads.counts[2]].double(), []
             means, sd = heads.normal(outputs)
             for level in (0.5 - coverage / 2, 0.5 + coverage / 2):
-                counts = torch.from_numpy(scipy.stats.poisson.ppf(level, rates.cpu().numpy())).to(rates)
+                counts = _count_quantile(log_weights.double(), rates, level)
                 reals = _quantile(log_weights.double(), means.double(), sd.double(), level)
                 found.append(heads.written(torch.cat([counts, reals], 1)))
             return torch.stack(found, 1)

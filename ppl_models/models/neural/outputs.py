@@ -92,10 +92,8 @@ class Network(nn.Module):
             inputs.row_shape if body is not None and math.prod(inputs.row_shape) == n_features > 1 else (-1,)
         )
         if self.n_components > 1:  # the components start apart, each with a logit after its other outputs
-            start = sum(self.heads.widths[:3])
-            resting[:, start : start + self.heads.widths[3]] += torch.linspace(-1, 1, self.n_components).to(resting)[
-                :, None
-            ]
+            start, stop = sum(self.heads.widths[:2]), sum(self.heads.widths[:4])
+            resting[:, start:stop] += torch.linspace(-1, 1, self.n_components).to(resting)[:, None]
             resting = torch.cat([resting, resting[:, :1] * 0], 1)
         self.width = resting.numel()
         self.body = (

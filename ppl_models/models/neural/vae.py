@@ -99,7 +99,6 @@ class VAE(TransformerMixin, Pictured):
             "gaps": bool(x.sum().isnan()),
             "weight_decay": float(np.clip(1000 / n, 0.01, 1)),
             "n_prior_components": checks.whole_number(self.n_prior_components, "n_prior_components"),
-            "n_importance_samples": self._count(self.n_importance_samples, "n_importance_samples", n_latent),
         }
 
     @staticmethod
@@ -111,7 +110,8 @@ class VAE(TransformerMixin, Pictured):
         return int(samples)
 
     def _assemble(self, schema: Schema, design: dict[str, Any], prior: Params) -> Autoencoder:
-        return Autoencoder(schema, design, prior, self.encoder, self.decoder)
+        samples = self._count(self.n_importance_samples, "n_importance_samples", design["n_latent"])
+        return Autoencoder(schema, design | {"n_importance_samples": samples}, prior, self.encoder, self.decoder)
 
     def _learner(self, family: Autoencoder, rows: Rows, batch_size: int, rng: np.random.Generator) -> BoundLearner:
         checks.one_of(self.objective, "objective", ("elbo", "iwae"))
