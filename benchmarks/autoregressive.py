@@ -125,7 +125,7 @@ def gpu(folder):
 def cifar(folder):
     file = np.load(next(Path(folder).rglob("cifar10_subset.npz")))
     images = np.random.default_rng(0).permutation(file["train_images"])
-    model, seconds = fitted(ppl.PixelRNN("row", max_iter=1, tol=0), images[100:], images[:100])
+    model, seconds = fitted(ppl.PixelRNN("row", max_iter=1, tol=0, batch_size=8), images[100:], images[:100])
     print(f"{model!r}: {model.bits_per_dimension(file['test_images']):.2f} bits a dimension after {seconds:.0f} s")
 
 

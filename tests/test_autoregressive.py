@@ -82,7 +82,7 @@ def test_probabilities_sum_to_one_and_samples_follow_them(name):
 def test_later_cells_inform_earlier_ones(name, enumerated, monkeypatch):
     monkeypatch.setattr("ppl_models.distributions.autoregressive._MOST_ENUMERATED", enumerated)
     model, rows, probs = tiny(name)
-    monkeypatch.setattr(model.family_, "n_particles", 4096)
+    monkeypatch.setattr(model.family_, "n_particles", 2**16)
     late = model.module_.orders[0, -2:].tolist()
     chosen, row = (rows[:, late] == 1).all(1), np.full((1, rows.shape[1]), np.nan)
     row[0, late] = 1

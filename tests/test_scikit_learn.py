@@ -27,7 +27,7 @@ class Thresholded(ppl.Bernoulli):
         return super()._table(table.source.astype(float) > 0.5)
 
 
-class FirstColumnAsTarget(ppl.JointTable):
+class FirstColumnAsTarget:
     """The checks call predict without a target."""
 
     def predict(self, X):
@@ -35,6 +35,28 @@ class FirstColumnAsTarget(ppl.JointTable):
 
     def predict_proba(self, X):
         return super().predict_proba(X, target=0)
+
+
+class TargetedTable(FirstColumnAsTarget, ppl.JointTable):
+    pass
+
+
+class TargetedNetwork(FirstColumnAsTarget, ppl.BayesianNetwork):
+    pass
+
+
+class NoTarget:
+    """The checks' columns are all numeric, so none can be a target."""
+
+    predict = predict_proba = property()
+
+
+class NumericVAE(NoTarget, ppl.VAE):
+    pass
+
+
+class NumericRNADE(NoTarget, ppl.RNADE):
+    pass
 
 
 class Unlabelled:
@@ -56,13 +78,16 @@ class UnlabelledMixture(Unlabelled, ppl.Mixture):
     pass
 
 
-@pytest.mark.filterwarnings("ignore:y is ignored", "ignore:Components", "ignore:Heywood")
+@pytest.mark.filterwarnings("ignore:y is ignored", "ignore:Components", "ignore:Heywood", "ignore:No unit")
 @pytest.mark.parametrize(
     "model",
     [
         Thresholded(),
         ppl.Categorical(),
-        FirstColumnAsTarget(),
+        TargetedTable(),
+        TargetedNetwork(),
+        NumericVAE(2, n_importance_samples=8, max_iter=1, tol=0),
+        NumericRNADE(hidden=4, max_iter=1, tol=0),
         ppl.Gaussian(),
         ppl.GaussianMixture(),
         ppl.LatentClass(),
@@ -80,7 +105,9 @@ class UnlabelledMixture(Unlabelled, ppl.Mixture):
 def test_check_estimator(model):
     results = check_estimator(model, on_fail=None, on_skip=None)
     failed = {one["check_name"]: repr(one["exception"]) for one in results if one["status"] == "failed"}
-    exempt = EXEMPTIONS | (CATEGORICAL_EXEMPTIONS if isinstance(model, ppl.LatentClass | ppl.JointTable) else {})
+    exempt = EXEMPTIONS | (
+        CATEGORICAL_EXEMPTIONS if isinstance(model, ppl.LatentClass | ppl.JointTable | ppl.BayesianNetwork) else {}
+    )
     assert {check: error for check, error in failed.items() if check not in exempt} == {}
     assert len(results) > 40
 

@@ -108,7 +108,8 @@ class Pixels(Conditioner):
         self.sizes, self.places = torch.full_like(columns, self.levels), self.orders[0].argsort().tolist()
         own, inner, channel = (torch.arange(k) % self.channels for k in (self.channels, size, 2 * size))
         earlier = torch.full(((len(_NEIGHBOURS) - 1) * (self.channels + 1),), -1)
-        self.first = _Masked(torch.cat([earlier, own + 1, earlier[:1]]), channel)  # a channel does not see itself
+        patch = torch.cat([earlier, own + 1, earlier[:1]])  # a channel does not see itself
+        self.first = _Masked(patch, channel)
         layer = _RowLayer if design["kind"] == "row" else _DiagonalLayer
         self.layers = nn.ModuleList(layer(channel, inner, self.channels) for _ in design["hidden"])
         self.outputs, wide = (
@@ -116,24 +117,30 @@ class Pixels(Conditioner):
             torch.arange(2 * size * (1 if self.levels == 2 else 2)) % self.channels,
         )
         self.middle, self.last = _Masked(channel, wide), _Masked(wide, own.repeat_interleave(self.outputs))
-        self.bumps = _Masked(wide, own.repeat_interleave(2)) if self.levels > 2 else None
+        if self.levels > 2:
+            self.bumps, self.guess = _Masked(wide, own.repeat_interleave(2)), _Masked(patch, own)
+            for leaf in (*self.bumps.parameters(), *self.guess.parameters()):
+                nn.init.zeros_(leaf)
+            for neighbour in ((_REACH, _REACH - 1), (_REACH - 1, _REACH)):  # start between the pixels beside and above
+                self.guess.weight.data[own, _NEIGHBOURS.index(neighbour) * (self.channels + 1) + own] = 0.5
         self.row_numbers = self.height * self.width * (16 * size + 3 * self.channels * self.outputs)
         self.walk_numbers = 2 * len(columns) + 6 * self.width * size * len(self.layers) + 4 * self.levels
 
     def scaled(self, values: Tensor) -> Tensor:
         return (values * (2 / (self.levels - 1)) - 1).to(self.first.weight)
 
-    def logits(self, hidden: Tensor, pixel: Any) -> Tensor:
+    def logits(self, hidden: Tensor, patch: Tensor, pixel: Any) -> Tensor:
         """Each channel's logits, shape (..., channels, outputs). ``pixel`` applies a masked layer.
 
         A softmax has to learn that near levels are alike, so it is added to a bump whose place and width are predicted.
         """
         hidden = pixel(self.middle, hidden.relu()).relu()
         logits = pixel(self.last, hidden).unflatten(-1, (self.channels, -1))
-        if self.bumps is None:
+        if self.levels == 2:
             return logits
         place, log_width = pixel(self.bumps, hidden).unflatten(-1, (self.channels, 2, 1)).unbind(-2)
-        distances = (self.scaled(torch.arange(self.levels, device=hidden.device)) - place) * (1.5 - log_width).clamp(
+        place = place / 10 + pixel(self.guess, patch)[..., None]
+        distances = (self.scaled(torch.arange(self.levels, device=hidden.device)) - place) * (2 - log_width).clamp(
             max=7
         ).exp()
         return logits - 2.5 * distances.square().log1p()
@@ -142,10 +149,11 @@ class Pixels(Conditioner):
         """The logits for images (height, width, rows, channels). A plane of ones tells the border from grey."""
         image = self.scaled(cells)
         framed = pad(pad(image, (0, 1), value=1.0), (0, 0, 0, 0, _REACH, _REACH, _REACH, 0))
-        features = self.first(torch.cat([framed[i : i + self.height, j : j + self.width] for i, j in _NEIGHBOURS], -1))
+        patch = torch.cat([framed[i : i + self.height, j : j + self.width] for i, j in _NEIGHBOURS], -1)
+        features = self.first(patch)
         for layer in self.layers:
             features = layer(features, image)
-        return self.logits(features, lambda layer, inputs: layer(inputs))
+        return self.logits(features, patch, lambda layer, inputs: layer(inputs))
 
     def log_joint(self, x: Tensor, member: int) -> Tensor:
         cells = x[:, self.orders[0]].reshape(len(x), self.height, self.width, -1).permute(1, 2, 0, 3)
@@ -182,7 +190,7 @@ class _Raster(Walk):
         net, (pixel, channel) = self.net, divmod(self.net.places[j], self.net.channels)
         i, k = divmod(pixel, net.width)
         patch = self.image[i : i + _REACH + 1, k : k + 2 * _REACH + 1].permute(2, 0, 1, 3).flatten(1)
-        features, self.pending = self._pixel(net.first, patch[:, : net.first.in_features]), []
+        features, self.pending = self._pixel(net.first, patch := patch[:, : net.first.in_features]), []
         for layer, (states, memories, extra), row in zip(self.layers, self.above, self.row):
             left = row[-1] if row else (0 * features, 0 * states[0], 0 * states[0])
             if isinstance(layer, _RowLayer):
@@ -194,7 +202,7 @@ class _Raster(Walk):
                 state, memory = _lstm(gates, left[2])
             self.pending.append((features, state, memory))
             features = features + self._pixel(layer.out, state if isinstance(layer, _RowLayer) else state + extra[k])
-        return States.of(net.logits(features, self._pixel)[:, channel])
+        return States.of(net.logits(features, patch, self._pixel)[:, channel])
 
     def absorb(self, j: int, values: Tensor) -> None:
         net, (pixel, channel) = self.net, divmod(self.net.places[j], self.net.channels)

@@ -130,6 +130,7 @@ class Queryable(Network):
         }
 
     def _class_probabilities(self, X: Any, target: Any) -> tuple[Any, Tensor, Any]:
+        self._check_fitted()
         require(target is not None, "Name the variable to predict with target=.")
         family, (table, x) = self._network, self._evidence_rows(X, v := self._number(target))
         found = family.marginals(self._tables, x, np.arange(family.graph.n) == v)
