@@ -78,7 +78,7 @@ class UnlabelledMixture(Unlabelled, ppl.Mixture):
     pass
 
 
-@pytest.mark.filterwarnings("ignore:y is ignored", "ignore:Components", "ignore:Heywood", "ignore:No unit")
+@pytest.mark.filterwarnings("ignore:y is ignored", "ignore:Components", "ignore:Heywood", "ignore:The code has")
 @pytest.mark.parametrize(
     "model",
     [

@@ -145,7 +145,7 @@ def test_a_default_fit_of_a_mixed_table_with_gaps():
 
 
 def test_collapse_is_reported_and_free_bits_prevent_it():
-    X = np.random.default_rng(0).integers(2, size=(2000, 8))
+    X = np.tile(np.arange(256)[:, None] >> np.arange(8) & 1, (8, 1))  # exactly independent
     options = {
         "objective": "elbo",
         "hidden": (),
@@ -154,9 +154,9 @@ def test_collapse_is_reported_and_free_bits_prevent_it():
         "kl_warmup": 0,
         "validation_fraction": 0,
     }
-    with pytest.warns(UserWarning, match="No unit of the code is active"):
+    with pytest.warns(UserWarning, match="code has collapsed"):
         collapsed = quick(**options).fit(X)
-    assert (collapsed.active_units_, collapsed.kl_per_dimension_.max() < 0.01) == (0, True)
+    assert collapsed.kl_per_dimension_.sum() == pytest.approx(collapsed.elbo(X)["kl"].mean())
     assert quick(free_bits=0.5, **options).fit(X).kl_per_dimension_.min() > 0.3
 
 
@@ -179,7 +179,7 @@ def test_images_keep_their_shape_through_a_convolutional_network(shape, tmp_path
     rng = np.random.default_rng(0)
     X = rng.normal(size=(60, *[1] * len(shape))) + 0.3 * rng.normal(size=(60, *shape))
     X[rng.random(X.shape) < 0.05] = np.nan
-    model = quick(network="conv", variance="row", max_iter=15, n_samples=2, n_importance_samples=8).fit(X)
+    model = quick(network="conv", variance="row", max_iter=15, n_samples=2, n_importance_samples=8, hidden=16).fit(X)
     assert np.nanstd(model.inverse_transform(model.transform(X[:20])) - X[:20]) < 0.6
     model.save(tmp_path / "vae.ppl")
     assert ppl.load(tmp_path / "vae.ppl").sample(4).shape == model.impute(X[:4]).shape == (4, *shape)
@@ -193,7 +193,7 @@ def test_your_own_networks_are_copied_and_saved(tmp_path):
     X = ppl.datasets.load_digits().to_numpy()[:300, :64].reshape(-1, 8, 8) > 7
     encoder = nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 4))
     decoder, before = nn.Linear(2, 64), encoder[1].weight.clone()
-    model = quick(encoder=encoder, decoder=decoder, learning_rate=0.03).fit(X)
+    model = quick(encoder=encoder, decoder=decoder, learning_rate=0.03, max_iter=60, prior=None).fit(X)
     assert model.score(X) > ppl.Bernoulli().fit(X.reshape(300, 64)).score(X.reshape(300, 64)) + 1
     assert before.equal(encoder[1].weight)
     model.save(tmp_path / "vae.ppl")

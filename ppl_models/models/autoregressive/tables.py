@@ -129,7 +129,7 @@ class FVSBN(TableChain):
         x[i, j] ~ Categorical(logits=bias[j] + weights[j] @ x[i, :j])
 
     >>> X = np.random.default_rng(0).integers(2, size=(300, 1)).repeat(2, 1)
-    >>> FVSBN(max_iter=20, tol=0, random_state=0).fit(X).impute([[None, 1], [0, None]]).tolist()
+    >>> FVSBN(random_state=0).fit(X).impute([[None, 1], [0, None]]).tolist()
     [[1, 1], [0, 0]]
     """
 

@@ -54,6 +54,8 @@ class Autoencoder(NeuralFamily):
         ]
         super().__init__(partial(Networks, schema, design, prior, *own), prior, len(schema.columns))
         self.n_samples = design["n_importance_samples"]
+        if design["network"] == "conv":  # convolutions in float64 are many times slower
+            self.dtype = torch.float32
         self.template.try_out()
 
     def log_prob(self, params: Params, x: Tensor, n_samples: int | None = None) -> Tensor:

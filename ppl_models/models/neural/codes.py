@@ -41,14 +41,15 @@ def _as_normal(points: Tensor) -> Tensor:
     return torch.special.ndtri(points.clamp(1e-7, 1 - 1e-7))
 
 
-def _shifts(x: Tensor, size: int) -> Tensor:
-    """Uniform numbers (N, 1, size) that follow from each row's cells.
+def _shifts(seen: Seen, size: int) -> Tensor:
+    """Uniform numbers (N, 1, size) that follow from each row's standardised cells, so not from the data's units.
 
     Even points, shifted by them, are the same for a row in every call. The errors of different rows still cancel.
     """
-    cells = (x.nan_to_num(1e300) + 0.0).numpy(force=True)
+    rounded = seen.cells.half().double() + 0.0
+    cells = (rounded if seen.mask is None else rounded.where(seen.mask > 0, 1e300)).numpy(force=True)
     seeds = (int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=7).digest()) for row in cells)
-    out = np.empty((len(x), 1, size))
+    out = np.empty((len(cells), 1, size))
     for own, seed in zip(out, seeds):
         fill_uniform(own[0], seed, 53)
     return torch.from_numpy(out)
@@ -147,7 +148,7 @@ def by_block(
                 if careful:
                     mean, log_scale = _refined(net, seen, mean, log_scale)
                 order.append(rows)
-                shifts = (_shifts(x[rows], net.n_latent) if fixed else torch.rand(mean.shape)).to(like)
+                shifts = (_shifts(seen, net.n_latent) if fixed else torch.rand(mean.shape)).to(like)
                 for start in range(0, len(rows), step := max(1, block_size(net) // k)):
                     part = slice(start, start + step)
                     own = _as_normal((points + shifts[part]).frac())

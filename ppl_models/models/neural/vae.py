@@ -24,6 +24,7 @@ from ppl_models.models.neural.bounds import BoundLearner, Objective, closed_kl
 from ppl_models.models.neural.figures import Pictured
 
 _ACTIVE = 0.01  # the variance of a unit's mean over the rows (Burda et al. 2016)
+_COLLAPSED = 0.1  # nats of KL in the whole code
 _ROWS_FOR_DEPTH = 10_000  # with fewer, a table gets one hidden layer
 _MOST_SAMPLED = 2**26  # numbers in one row's codes
 
@@ -134,10 +135,10 @@ class VAE(TransformerMixin, Pictured):
 
     def _review(self, family: Autoencoder, fit: Fit, validation: Rows) -> dict[str, Any]:
         units = _units(family.bound(fit.params), validation.x, validation.weights)
-        if max(units["variance"]) <= _ACTIVE and validation.n > 1:
+        if (max(units["variance"]) <= _ACTIVE or sum(units["kl"]) < _COLLAPSED) and validation.n > 1:
             warnings.warn(
-                "No unit of the code is active, so the model treats the columns as independent. If they are not, "
-                "train for longer, or raise kl_warmup or free_bits.",
+                "The code has collapsed: it says next to nothing about a row, so the columns are all but independent. "
+                "If they should not be, train for longer, or raise kl_warmup or free_bits.",
                 stacklevel=5,
             )
         return {"units": units}
