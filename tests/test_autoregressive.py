@@ -198,6 +198,8 @@ def test_images_of_256_levels_are_saved_and_checked(tmp_path):
     again = ppl.load(tmp_path / "pixels.ppl")
     np.testing.assert_array_equal(again.score_samples(X), model.score_samples(X))
     assert (again.sample(2).shape, again.sample(2).dtype) == ((2, 6, 5), np.uint8)
+    with pytest.raises(ValueError, match=r"shape \(5, 6\)"):
+        again.score(X.transpose(0, 2, 1))
     for rows, message in [(X / 255, "multiply them by 255"), (X.reshape(40, -1), "needs images")]:
         with pytest.raises(ValueError, match=message):
             model.fit(rows)

@@ -196,7 +196,10 @@ class RowVerbs(Fittable):
         kept = self._calibration_rows  # read first: another thread drops it only after setting the calibration
         if self._calibration is None:
             rng = np.random.default_rng(self._seed + 1)
-            self._calibration = anomaly.calibrate(self._held_out(kept, rng), rng, self.family_.has_cheap_gaps)
+            folds, is_cheap = self._held_out(kept, rng), self.family_.has_cheap_gaps
+            if not is_cheap:  # each pattern of gaps would cost hundreds of slow scores
+                folds = ((judge, self._draw_gaps(x, rng) if x.isnan().any() else x) for judge, x in folds)
+            self._calibration = anomaly.calibrate(folds, rng, is_cheap)
             self._calibration_rows = None
         return self._calibration
 

@@ -48,6 +48,9 @@ class Schema:
 
         The column at position ``without`` in the tensor is not looked for.
         """
+        ours, theirs = ([side for side in one.row_shape if side > 1] for one in (self, table))
+        if ours and theirs and ours != theirs:
+            raise ValueError(f"X has rows of shape {table.row_shape}, but {owner} was fitted to {self.row_shape}.")
         same = table.width == len(self.columns) == len(self.names) and without is None
         if same and not (table.named and self.named and tuple(table.names) != self.names):
             return dict(enumerate(self.columns))
