@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ppl_models.io import datasets
     from ppl_models.models.autoregressive.pixel_rnn import PixelRNN
     from ppl_models.models.autoregressive.tables import FVSBN, MADE, NADE, RNADE
+    from ppl_models.models.composite.blend import Blend
+    from ppl_models.models.composite.warped import Warped
     from ppl_models.models.energy.custom import EnergyModel
     from ppl_models.models.energy.rbm import RBM
     from ppl_models.models.factor_mixture import FactorMixture
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from ppl_models.models.sequences.markov_chain import MarkovChain
     from ppl_models.models.single import Bernoulli, Categorical, Gaussian, JointTable
     from ppl_models.models.user import PyroModel
+    from ppl_models.workflow.auto import auto_fit
+    from ppl_models.workflow.comparing import compare, plot_ranking, sweep
     from ppl_models.workflow.loading import load, read_network
 
 __version__ = "0.1.0.dev0"
@@ -43,6 +47,7 @@ __all__ = [
     "Autoregressive",
     "BayesianNetwork",
     "Bernoulli",
+    "Blend",
     "Categorical",
     "ConditionalDensity",
     "EnergyModel",
@@ -60,10 +65,15 @@ __all__ = [
     "PixelRNN",
     "PosteriorWarning",
     "PyroModel",
+    "Warped",
+    "auto_fit",
+    "compare",
     "datasets",
     "diagnose",
     "load",
+    "plot_ranking",
     "read_network",
+    "sweep",
 ]
 
 # Names resolve on first use, so that the command line answers without waiting for torch.
@@ -89,6 +99,10 @@ _HOMES = {
     "models.user": ["PyroModel"],
     "models.mixture": ["GaussianMixture", "LatentClass", "Mixture"],
     "models.single": ["Bernoulli", "Categorical", "Gaussian", "JointTable"],
+    "models.composite.blend": ["Blend"],
+    "models.composite.warped": ["Warped"],
+    "workflow.auto": ["auto_fit"],
+    "workflow.comparing": ["compare", "plot_ranking", "sweep"],
     "workflow.loading": ["load", "read_network"],
 }
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad
 
 from ppl_models.components.base import Params, require
 from ppl_models.components.discrete import corruption
 from ppl_models.io.columns import Column
+from ppl_models.kernels.cells import log_one_plus_exp
 
 VARIANCES = ("row", "column", "shared")
 _KINDS = ("binary", "categorical", "count", "real")
@@ -135,12 +136,12 @@ class Heads(nn.Module):
                 if seen.cells.shape[-2] == 1 < out.shape[-2]
                 else (out * seen.cells).sum(-1)
             )
-            return linear - softplus(out, threshold=35).sum(-1)
+            return linear - log_one_plus_exp(out).sum(-1)
         (logits, log_probs, log_rates, means, sd), terms = self._parameters_of(out), []
         coins, dice, counts, reals = seen.cells.split(self.counts, -1)
         noise = None if seen.noise is None else seen.noise.split(self.counts)
         if self.counts[0]:
-            right = coins * logits - softplus(logits, threshold=35)
+            right = coins * logits - log_one_plus_exp(logits)
             terms.append(
                 right if noise is None else (noise[0] + (1 - 2 * noise[0]) * right.exp()).clamp(min=1e-30).log()
             )

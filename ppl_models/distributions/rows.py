@@ -189,6 +189,24 @@ class JointCategorical(_ByState):
         return table.categories(cells, self.sizes)
 
 
+class OneOf(_ByState):
+    """Row ~ the z-th of several normalised distributions, each given as a function that scores and one that draws."""
+
+    def __init__(self, scores: Sequence[Callable], draws: Sequence[Callable] | None, z: Tensor, width: int) -> None:
+        self.scores, self.draws = scores, draws or []
+        super().__init__(z, width)
+
+    def _log_densities(self, x: Tensor) -> Tensor:
+        return torch.stack([score(x) for score in self.scores])
+
+    def _draw(self, states: Tensor) -> Tensor:
+        out, rng = states.new_zeros(len(states), *self.event_shape).double(), noise.generator_from_torch()
+        for state, draw in enumerate(self.draws):
+            if n := int((rows := states == state).sum()):
+                out[rows] = draw(n, rng).to(out)
+        return out
+
+
 class SideBySide(_Row):
     """Independent groups of columns: ``parts[i]`` fills the positions ``columns[i]``."""
 

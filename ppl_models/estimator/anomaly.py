@@ -3,6 +3,9 @@
 First a row's score becomes a *surprise*: minus the log of the share of the model's own rows that score as low when the
 same cells are missing. That makes rows with different gaps comparable. Then the surprise is ranked among those of real
 rows that the fit did not see, which allows for overfitting and for a model that is wrong.
+
+Where scores are too costly to repeat for each pattern of gaps, the surprise is instead how far a score falls short of
+what its gaps lead one to expect, by a regression on the held-out rows.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,18 +15,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SIMULATED_ROWS = 400
 CALIBRATION_ROWS = 2000
-_TAIL = 40  # the lowest simulated scores, to which an exponential tail is fitted
 _HIDDEN_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8)
 _MASKS = 20  # random patterns of gaps, for each share
 _BLOCK_CELLS = 2**22
+_MOST_PAIRED = 24  # columns, for the regression to have a term for each pair
+_PAIR_PENALTY = 30.0
+
+Scorer = Callable[[Tensor], Tensor]
 
 
 class Judge(NamedTuple):
-    """A fitted model: its score, and rows simulated from it."""
+    """A fitted model: its score, and rows simulated from it. With none of those, the regression serves."""
 
-    score: Callable[[Tensor], Tensor]
+    score: Scorer
     simulated: Tensor
 
 
@@ -32,11 +37,15 @@ class Calibration(NamedTuple):
 
     observed: Tensor  # (levels,): the mean number of observed cells
     surprises: Tensor  # (levels, rows), each sorted
+    slopes: Tensor | None = None  # of the regression
 
 
-def surprise(judge: Judge, x: Tensor) -> np.ndarray:
-    """How unusual each row is, beside simulated rows with the same gaps. A row with nothing observed gets 0."""
-    scores, out = judge.score(x).numpy(), np.empty(len(x))
+def surprise(judge: Judge, x: Tensor, scores: Tensor | None = None) -> np.ndarray:
+    """How unusual each row is, beside simulated rows with the same gaps. A row with nothing observed gets 0.
+
+    The rows' ``scores`` are the judge's, unless they are given.
+    """
+    found, out = (judge.score(x) if scores is None else scores).numpy(), np.empty(len(x))
     gaps = x.isnan().numpy()
     packed = np.packbits(gaps, axis=1)
     _, first, pattern = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
@@ -48,31 +57,58 @@ def surprise(judge: Judge, x: Tensor) -> np.ndarray:
         masked = judge.simulated.masked_fill(masks[:, None], torch.nan).flatten(end_dim=1)
         for i, reference in enumerate(np.sort(judge.score(masked).numpy().reshape(len(masks), -1)), start):
             rows = order[edges[i] : edges[i + 1]]
-            out[rows] = _surprise_among(scores[rows], reference)
+            out[rows] = _surprise_among(found[rows], reference)
     return out
 
 
 def _surprise_among(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    threshold = reference[_TAIL]
-    reach = max(float(np.mean(threshold - reference[:_TAIL])), 0.5)
+    tail = max(len(reference) // 10, 16)  # the lowest simulated scores, to which an exponential is fitted
+    threshold = reference[tail]
+    reach = max(float(np.mean(threshold - reference[:tail])), 0.5)
     as_low = np.searchsorted(reference, scores + 1e-9, side="right")
-    return np.log(len(reference) / np.maximum(as_low, _TAIL)) + np.maximum(threshold - scores - 1e-9, 0) / reach
+    return np.log(len(reference) / np.maximum(as_low, tail)) + np.maximum(threshold - scores - 1e-9, 0) / reach
 
 
-def calibrate(folds: Iterable[tuple[Judge, Tensor]], rng: np.random.Generator, with_gaps: bool) -> Calibration:
-    """Collect surprises from pairs of a model and rows that it did not see, as they are and perhaps ``with_gaps``."""
-    observed, surprises, shares = [], [], _HIDDEN_SHARES if with_gaps else _HIDDEN_SHARES[:1]
-    for judge, x in folds:
-        masks = np.stack([rng.random((_MASKS, x.shape[1])) < share for share in shares])
-        masks[masks.all(-1)] = np.arange(x.shape[1]) != rng.integers(x.shape[1])
-        levels = x.masked_fill(torch.from_numpy(masks[:, rng.integers(_MASKS, size=len(x))]), torch.nan)
-        observed.append((~levels.isnan()).sum(-1))
-        surprises.append(torch.from_numpy(surprise(judge, levels.flatten(end_dim=1))).reshape(len(levels), -1))
-    return Calibration(torch.cat(observed, 1).double().mean(1), torch.cat(surprises, 1).sort().values)
+def _terms(x: Tensor) -> np.ndarray:
+    """The regression's: a cubic in the share of cells seen, which cells those are, and perhaps which pairs."""
+    seen = (~x.isnan()).numpy() - 0.5
+    first, second = np.triu_indices(x.shape[1] if x.shape[1] <= _MOST_PAIRED else 0, 1)
+    return np.hstack([seen.mean(1, keepdims=True) ** np.arange(4), seen, seen[:, first] * seen[:, second]])
+
+
+def _regress(x: Tensor, scores: Tensor) -> Tensor:
+    terms, target = _terms(x), scores.numpy().clip(min=float(scores.quantile(0.002)))
+    penalty = np.where(np.arange(terms.shape[1]) < 4 + x.shape[1], 1e-6, _PAIR_PENALTY)
+    return torch.from_numpy(np.linalg.solve(terms.T @ terms + np.diag(penalty), terms.T @ target))
+
+
+def _shortfall(x: Tensor, scores: Tensor, slopes: Tensor) -> np.ndarray:
+    expected = np.concatenate([_terms(part) @ slopes.numpy() for part in x.split(_BLOCK_CELLS // len(slopes) + 1)])
+    seen = (~x.isnan()).sum(1).numpy()
+    return np.where(seen > 0, (expected - scores.numpy()) / np.sqrt(seen + 1), -np.inf)
+
+
+def calibrate(
+    judge: Judge, folds: Iterable[tuple[Scorer, Tensor]], rng: np.random.Generator, with_gaps: bool
+) -> Calibration:
+    """The surprises of rows, as they are and perhaps ``with_gaps``, each scored by a fit that did not see it."""
+    shares, width = _HIDDEN_SHARES if with_gaps else _HIDDEN_SHARES[:1], judge.simulated.shape[1]
+    n_masks = _MASKS if len(judge.simulated) else CALIBRATION_ROWS
+    masks = np.stack([rng.random((n_masks, width)) < share for share in shares])
+    masks[masks.all(-1)] = np.arange(width) != rng.integers(width)
+    rows, scored = [], []
+    for score, x in folds:
+        rows.append(x.masked_fill(torch.from_numpy(masks[:, rng.integers(n_masks, size=len(x))]), torch.nan))
+        scored.append(score(rows[-1].flatten(end_dim=1)).reshape(len(shares), -1))
+    x, scores = torch.cat(rows, 1).flatten(end_dim=1), torch.cat(scored, 1).flatten()
+    slopes = None if len(judge.simulated) else _regress(x, scores)
+    found = surprise(judge, x, scores) if slopes is None else _shortfall(x, scores, slopes)
+    observed = (~x.isnan()).sum(-1).double().reshape(len(shares), -1).mean(1)
+    return Calibration(observed, torch.from_numpy(np.sort(found.reshape(len(shares), -1))), slopes)
 
 
 def pvalues(judge: Judge, calibration: Calibration, x: Tensor) -> np.ndarray:
-    found = surprise(judge, x)
+    found = surprise(judge, x) if calibration.slopes is None else _shortfall(x, judge.score(x), calibration.slopes)
     n = calibration.surprises.shape[1]
     order = calibration.observed.argsort().numpy()
     position = np.interp((~x.isnan()).sum(1).numpy(), calibration.observed.numpy()[order], np.arange(len(order)))
@@ -81,6 +117,6 @@ def pvalues(judge: Judge, calibration: Calibration, x: Tensor) -> np.ndarray:
         p = (1 + n - np.searchsorted(held_out, found - 1e-9)) / (n + 1)
         # Beyond every held-out row the p-value keeps falling slowly, so that extreme rows stay in order.
         beyond = found > held_out[-1]
-        p[beyond] *= (1 + held_out[-1]) / (1 + found[beyond])
+        p[beyond] /= 1 + found[beyond] - held_out[-1]
         out += p * np.maximum(0, 1 - np.abs(position - level))
     return np.minimum(out, 1.0)

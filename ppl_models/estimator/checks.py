@@ -1,7 +1,7 @@
 """Checks on options and arguments, made once at the public entry points."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.components.base import Params, as_parameter
+from ppl_models.io.columns import Column, preview
 from ppl_models.io.schema import Schema
 
 
@@ -90,3 +91,15 @@ def noise_levels(noise: Any, schema: Schema) -> Tensor:
         if level and column.kind == "count" and (isinstance(noise, Mapping) or np.ndim(noise)):
             raise ValueError(f"Counts are taken as exact, so noise for {column.name!r} must be 0. Type it as 'real'.")
     return levels
+
+
+def same_measure(first: Sequence[Column], second: Sequence[Column], done: str) -> None:
+    """Refuse two models whose scores are not of the same thing."""
+    ours, theirs = ({column.name: column.kind == "real" for column in one} for one in (first, second))
+    if odd := [name for name in ours | theirs if name not in ours or name not in theirs]:
+        raise ValueError(f"Models of different columns cannot be {done}: only some of these have {preview(odd)}.")
+    if odd := [name for name in ours if ours[name] != theirs[name]]:
+        raise ValueError(
+            f"A density and a probability mass cannot be {done}: some of these models take {preview(odd)} as real "
+            "numbers and others as whole ones or categories. Give them the same column_types, or wrap each in Warped."
+        )

@@ -59,15 +59,15 @@ class ConjugateEstimator(StoryEstimator):
             fit = em.fit_em(family, rows, settings, rng)
         return fit._replace(params=family.canonical(fit.params, rows)) if family.user_guide is None else fit
 
-    def _judge_from(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Judge:
+    def _refitted(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Scorer:
         family = self._conjugate
         quick = Settings(self._fitted_options["n_init"], max_iter=32, tol=1e-3, batch_size=rows.n, progress=False)
         try:
             fit = em.fit_em(family, rows, quick, rng) if afresh else em.climb(family, self.params_, rows, quick)
         except ValueError:  # maximum likelihood that needs every row
             warnings.warn("A calibration fit collapsed, so anomaly p-values may be too small.", stacklevel=2)
-            return self._judge(self.params_)
-        return self._judge(fit.params)
+            return self._scorer(self.params_)
+        return self._scorer(fit.params)
 
     def _draws(self, given: Given, x: Tensor, request: Request, rng: np.random.Generator) -> Draws:
         family = self._conjugate

@@ -1,10 +1,13 @@
 """The estimator's options, and the steps of ``fit`` that all models share."""
 
 import copy
+import time
 import warnings
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -28,6 +31,11 @@ from ppl_models.kernels.sequences import SequenceRows, Sequences
 _ROWS_PER_PARAMETER = 20  # with this many, training rows score like new ones
 
 
+@cache
+def _option_names(cls: Any) -> list[str]:
+    return cls._get_param_names()
+
+
 class Given(NamedTuple):
     """The arguments that describe rows, with the rows of weight zero removed."""
 
@@ -40,6 +48,11 @@ class Given(NamedTuple):
         return (
             SequenceRows(replace(x, states=labels), weights) if isinstance(x, Sequences) else Rows(x, weights, labels)
         )
+
+
+def fingerprint(x: Tensor) -> int:
+    """A checksum of the first rows, by which ``compare`` knows the table that a model was fitted to."""
+    return zlib.crc32(x[:16].numpy().tobytes())
 
 
 class Learned(NamedTuple):
@@ -82,7 +95,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         """Fit the encoded rows ``x``, changing nothing in ``self``. Also return the rows as they were fitted."""
 
     def _options(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in _option_names(type(self))}
 
     def _settings(self) -> Settings:
         checks.one_of(self.method, "method", self._methods)
@@ -130,22 +143,38 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
                 argument. Other models ignore it.
             sample_weight: how many times each row counts.
         """
-        return self._fit(self._given(X, y, sample_weight))
+        return self._fit(self._given(self._training_table(X), y, sample_weight))
 
-    def _fit(self, given: Given, **more: Any) -> Self:
-        settings, rng = self._settings(), make_rng(self.random_state)
-        schema = self._detect(given)
-        x = encode(given.table, schema.locate(given.table, type(self).__name__))
+    def _training_table(self, X: Any) -> Table:
+        return self._table(X)
+
+    def _encoded(self, given: Given, schema: Schema) -> Tensor:
+        return encode(given.table, schema.locate(given.table, type(self).__name__))
+
+    def _fit(self, given: Given, schema: Schema | None = None, **more: Any) -> Self:
+        """With a ``schema`` from all the rows, a fit to some of them knows the categories that they happen to lack."""
+        self._settings()
+        if schema is not None:
+            return self._fit_cells(given, schema, self._encoded(given, schema), **more)
+        x = self._encoded(given, schema := self._detect(given))
         for j in np.flatnonzero(np.isnan(x.numpy()[:100]).all(0)):
             if x[:, j].isnan().all():
                 raise empty_column(schema.columns[j].name)
+        return self._fit_cells(given, schema, x, **more)
+
+    def _fit_cells(self, given: Given, schema: Schema, x: Tensor, **more: Any) -> Self:
+        settings, rng, began = self._settings(), make_rng(self.random_state), time.perf_counter()
         learned, rows = self._learn(given, schema, self._grouped(given.table, x), settings, rng, **more)
         self._adopt(schema, learned, rng)
         self._keep_for_calibration(rows, x)
+        self._fingerprint, self._seconds = fingerprint(x), time.perf_counter() - began
+        self._warn_unless_converged(settings)
+        return self
+
+    def _warn_unless_converged(self, settings: Settings) -> None:
         if (settings.tol or self._attributes.get("stopped")) and not self.converged_:
             reason = self._attributes.get("stopped") or f"within max_iter={settings.max_iter}. Raise max_iter or tol."
-            warnings.warn(f"{type(self).__name__} did not converge {reason}", ConvergenceWarning, stacklevel=3)
-        return self
+            warnings.warn(f"{type(self).__name__} did not converge {reason}", ConvergenceWarning, stacklevel=5)
 
     def _adopt(self, schema: Schema, learned: Learned, rng: np.random.Generator) -> None:
         family, fit, self._attributes = learned
@@ -165,6 +194,8 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         self._fitted_options = self._options()  # set_params may change the options after the fit
         self._rng, self._seed = rng, int(rng.integers(2**62))
         self._cached: dict[str, Any] = {}
+        self._fingerprint = 0
+        self._seconds = np.nan
         self._calibration: Calibration | None = None
         self._calibration_rows: tuple[Rows, bool] | None = None
 

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
+from sklearn.base import BaseEstimator
 from torch import Tensor
 
+import ppl_models
 from ppl_models import __version__
 from ppl_models.components.base import Params
 from ppl_models.estimator import checks
@@ -23,12 +26,12 @@ from ppl_models.io.schema import Schema
 
 
 def _to_json(value: Any) -> Any:
-    """An option or attribute. Generators and callables are not saved."""
+    """An option or attribute. Generators, callables and estimators are not saved here."""
     if isinstance(value, Mapping):
         return {"dict": [[label_to_json(key), _to_json(item)] for key, item in value.items()]}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if callable(value) or isinstance(value, np.random.Generator | np.random.RandomState):
+    if callable(value) or isinstance(value, np.random.Generator | np.random.RandomState | BaseEstimator):
         return None
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -60,9 +63,7 @@ class Estimator(Bayesian):
     def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> Family:
         """The family, from what was saved."""
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write the model to one file, which ``ppl.load`` opens. It holds no pickle and no training rows."""
-        self._check_fitted()
+    def _dump(self, calibrated: bool = True) -> tuple[dict[str, Any], Params]:
         record = {
             "model": next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("ppl_models.")),
             "written_by": __version__,
@@ -71,9 +72,29 @@ class Estimator(Bayesian):
             "attributes": _to_json(self._attributes),
             "converged": self.converged_,
             "seed": self._seed,
+            "fingerprint": self._fingerprint,
         }
-        tensors = modelfile.flatten({"params": self.params_, **self._tensors()})
-        modelfile.write(path, record, tensors | {"history": torch.from_numpy(self.history_)})
+        groups = {"params": self.params_, **self._tensors(), **(self._saved_calibration() if calibrated else {})}
+        return record, modelfile.flatten(groups) | {"history": torch.from_numpy(self.history_)}
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the model to one file, which ``ppl.load`` opens. It holds no pickle and no training rows."""
+        self._check_fitted()
+        modelfile.write(path, *self._dump())
+
+    @property
+    def leaderboard_(self) -> pd.DataFrame:
+        """How the candidates fared in the ``auto_fit`` that made this model."""
+        if "leaderboard" not in getattr(self, "_attributes", {}):
+            raise AttributeError("Only a model from auto_fit has a leaderboard_.")
+        return pd.DataFrame(self._attributes["leaderboard"]).set_index("name")
+
+    @property
+    def left_out_(self) -> dict[Any, str]:
+        """The columns of the training table that are not modelled, and why."""
+        self._check_fitted()
+        reasons = self._attributes.get("left_out", {})
+        return {name: reasons.get(name, "ignored") for name, kind in self.schema_.kinds.items() if kind == "ignore"}
 
     @classmethod
     def _restore(cls, record: dict[str, Any], tensors: dict[str, Tensor], **options: Any) -> Self:
@@ -83,7 +104,16 @@ class Estimator(Bayesian):
         fit = Fit(group(moved, "params"), tensors["history"].numpy(), record["converged"])
         learned = Learned(instance._rebuild(schema, attributes, moved), fit, attributes)
         instance._adopt(schema, learned, make_rng(instance.random_state))
-        instance._seed = record["seed"]
+        instance._seed, instance._fingerprint = record["seed"], record["fingerprint"]
         if calibration := group(tensors, "calibration"):
             instance._calibration = Calibration(**calibration)
         return instance
+
+
+def restore(record: dict[str, Any], tensors: Params, **options: Any) -> Any:
+    """The model that a record names."""
+    name = str(record.get("model"))
+    cls = getattr(ppl_models, name) if name in ppl_models.__all__ else None
+    if not (isinstance(cls, type) and issubclass(cls, Estimator)):
+        raise ValueError(f"it holds a {name} model, which this release does not have. Upgrade ppl_models.")
+    return cls._restore(record, tensors, **options)

@@ -21,7 +21,7 @@ from ppl_models.inference.export import Variable
 from ppl_models.inference.family import Settings, select
 from ppl_models.inference.runtime import make_rng
 from ppl_models.inference.sequence_family import SequenceFamily
-from ppl_models.io.schema import Schema, encode
+from ppl_models.io.schema import Schema
 from ppl_models.io.sequences import SequenceTable, as_sequences, is_nested_rows
 from ppl_models.io.tables import Table, as_table, take_rows
 from ppl_models.kernels.rows import Rows
@@ -109,7 +109,7 @@ class SequenceModel(ConjugateEstimator):
             y: for an ``HMM``, each step's state, with gaps where it is unknown, in the same form as ``X``.
             sample_weight: how many times each sequence counts.
         """
-        return super().fit(self._training_table(X), y, sample_weight)
+        return super().fit(X, y, sample_weight)
 
     def _learn(
         self, given: Given, schema: Schema, x: Any, settings: Settings, rng: np.random.Generator
@@ -126,9 +126,6 @@ class SequenceModel(ConjugateEstimator):
 
     def _keep_for_calibration(self, rows: Rows, given: Tensor) -> None:
         pass
-
-    def _evidence(self) -> dict[str, Params]:
-        return {}
 
     def _by_chunk(self, x: Any, shape: tuple[int, ...], function: Any) -> Tensor:
         return function(x.to(self._device), slice(0, len(x))).cpu()
@@ -209,7 +206,7 @@ class SequenceModel(ConjugateEstimator):
         """
         given, folds = self._given(self._training_table(X)), checks.whole_number(folds, "folds")
         schema, settings, rng = self._detect(given), self._settings(), make_rng(self.random_state)
-        x = self._grouped(given.table, encode(given.table, schema.locate(given.table, type(self).__name__)))
+        x = self._grouped(given.table, self._encoded(given, schema))
         require(len(x) == 1, "forward_validation takes one sequence. For several, hold out whole ones.")
         edges = np.linspace(start * given.table.n, given.table.n, folds + 1).round().astype(int)
         require(
@@ -237,7 +234,7 @@ class SequenceModel(ConjugateEstimator):
         for length in np.unique(x.lengths).tolist():
             alike = np.flatnonzero(x.lengths == length)
             rng = np.random.default_rng([self._seed, length])
-            simulated = self._sequential.simulate(self.params_, anomaly.SIMULATED_ROWS, rng, length).flatten(1)
+            simulated = self._sequential.simulate(self.params_, self.family_.reference_rows(), rng, length).flatten(1)
             cells = x[torch.from_numpy(alike)].steps.reshape(len(alike), -1)
             out[alike] = anomaly.surprise(anomaly.Judge(score, simulated), cells)
         return out

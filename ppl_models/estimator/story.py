@@ -78,7 +78,7 @@ class StoryEstimator(Estimator):
 
     def _evidence(self) -> dict[str, Params]:
         """What else the model has drawn from its training data."""
-        return self._saved_calibration()
+        return {}
 
     def _tensors(self) -> dict[str, Params]:
         guide = self._told.user_guide
@@ -98,10 +98,6 @@ class StoryEstimator(Estimator):
             family.user_guide = svi.adopt_guide(family, guide, params)
             family.user_guide.load_state(group(tensors, "guide"))
         return family
-
-    def to_tensor(self, X: Any) -> Tensor:
-        """``X`` as ``model_`` and ``guide_`` take it: float64, categories numbered from 0, and NaN in the gaps."""
-        return self._read(X)[2].to(self._device, copy=True)
 
     @property
     def model_(self) -> Callable:

@@ -17,8 +17,8 @@ from ppl_models.estimator.saving import Estimator
 from ppl_models.inference.checkpoint import Checkpoint
 from ppl_models.inference.epochs import Budget, Epochs, Learner
 from ppl_models.inference.family import Fit, Settings
-from ppl_models.inference.runtime import isolated
-from ppl_models.io.schema import Schema, encode
+from ppl_models.inference.runtime import isolated, time_left
+from ppl_models.io.schema import Schema
 from ppl_models.kernels.rows import Rows, spread_picks
 
 _MOST_VALIDATION_ROWS = 5000
@@ -88,12 +88,12 @@ class TrainedEstimator(Estimator):
         self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator, held: Any = None
     ) -> tuple[Learned, Rows]:
         limit = math.inf if self.time_limit is None else checks.positive(self.time_limit, "time_limit")
-        deadline, device = time.monotonic() + limit, checks.usable_device(self.device)
+        deadline, device = time.monotonic() + min(limit, time_left()), checks.usable_device(self.device)
         require(self.n_init in (None, 1), f"{type(self).__name__} is trained once, so n_init must be None or 1.")
         design = self._design(given, schema, x)
         data = [self._rows(given, x, design).merged()]
         if held is not None:
-            data.append(self._rows(held, encode(held.table, schema.locate(held.table, type(self).__name__)), design))
+            data.append(self._rows(held, self._encoded(held, schema), design))
         checkpoint = Checkpoint(self.checkpoint, data, type(self).__name__ + self._job(), rng)
         rng = np.random.default_rng(checkpoint.seed)
         family = self._new_family(schema, design, data[0].to(device))
@@ -113,20 +113,6 @@ class TrainedEstimator(Estimator):
     def _keep_for_calibration(self, rows: Rows, given: Tensor) -> None:
         kept = rows.sample(anomaly.CALIBRATION_ROWS, self._rng)
         self._calibration_rows = kept._replace(x=torch.clone(kept.x)), True
-
-    def _calibrated(self) -> anomaly.Calibration:
-        require(
-            self._attributes.get("held_out", True),
-            "Anomaly p-values need rows that the fit did not see. Fit with X_val=, or with validation_fraction above 0 "
-            "and enough rows to spare some.",
-        )
-        return super()._calibrated()
-
-    def _saved_calibration(self) -> dict[str, Any]:
-        return super()._saved_calibration() if self._attributes.get("held_out", True) else {}
-
-    def _judge_from(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Judge:
-        return self._judge(self.params_)  # the validation rows stand in for new ones, so nothing is refitted
 
     @property
     def best_epoch_(self) -> int:

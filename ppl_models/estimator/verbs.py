@@ -1,8 +1,7 @@
 """The questions that every fitted model answers about rows."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ppl_models.components.base import Params, as_parameter
+from ppl_models.components.base import Params, as_parameter, require
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import Fittable
 from ppl_models.inference.family import check_possible
@@ -26,6 +25,10 @@ class RowVerbs(Fittable):
     def _generator(self, random_state: Any) -> np.random.Generator:
         self._check_fitted()
         return self._rng if random_state is None else make_rng(random_state)
+
+    def to_tensor(self, X: Any) -> Tensor:
+        """``X`` as ``model_`` and ``guide_`` take it: flat float64 rows, categories from 0, and NaN in the gaps."""
+        return self._read(X)[2].to(self._device, copy=True)
 
     def _scores(self, params: Params, x: Any) -> Tensor:
         return self._by_chunk(x, (), lambda rows, _: self.family_.log_prob(params, rows))
@@ -58,6 +61,11 @@ class RowVerbs(Fittable):
         """The Bayesian information criterion. Lower is better."""
         total, n = self._total(X, y, sample_weight)
         return -2 * total + self.n_parameters_ * math.log(n)
+
+    @property
+    def _has_bic(self) -> bool:
+        """BIC needs the exact likelihood at a maximum over all the parameters that it counts."""
+        return self.score_kind_ == "exact" and self.converged_ and "best_epoch" not in self._attributes
 
     def _draw_gaps(self, x: Any, rng: np.random.Generator) -> Tensor:
         seed = int(rng.integers(2**62))
@@ -167,46 +175,63 @@ class RowVerbs(Fittable):
         table, probabilities, column = self._class_probabilities(X, target)
         return table.beside(column.decode(probabilities.argmax(1).numpy()), target)
 
-    def _judge(self, params: Params) -> anomaly.Judge:
-        simulated = self.family_.simulate(params, anomaly.SIMULATED_ROWS, np.random.default_rng(self._seed))
-        return anomaly.Judge(partial(self._scores, params), simulated)
+    def _scorer(self, params: Params) -> anomaly.Scorer:
+        return partial(self._scores, params)
+
+    def _judge(self) -> anomaly.Judge:
+        def simulate() -> Tensor:
+            return self.family_.simulate(self.params_, self.family_.reference_rows(), np.random.default_rng(self._seed))
+
+        return anomaly.Judge(self._scorer(self.params_), self._once("reference", simulate))
 
     def _held_out(
         self, kept: tuple[Rows, bool] | None, rng: np.random.Generator
-    ) -> Iterator[tuple[anomaly.Judge, Tensor]]:
+    ) -> Iterator[tuple[anomaly.Scorer, Tensor]]:
         """Models, each with rows that it did not see or that score as if it had not."""
         if kept is None:  # built from parameters: the model is all that is known of the data
-            yield self._judge(self.params_), self.family_.simulate(self.params_, anomaly.CALIBRATION_ROWS, rng)
+            yield self._scorer(self.params_), self.family_.simulate(self.params_, anomaly.CALIBRATION_ROWS, rng)
             return
         rows, plenty = kept
         size = min(anomaly.CALIBRATION_ROWS, round(rows.total))
         picks = spread_picks(rows.weights.cumsum(0), rng.random(size))
         if plenty or size < 2:
-            yield self._judge(self.params_), rows.x[picks].cpu()
+            yield self._scorer(self.params_), rows.x[picks].cpu()
             return
         folds = min(size, math.ceil(_FOLDS * size / rows.total))
         for fold in picks[torch.from_numpy(rng.permutation(size))].tensor_split(folds):
-            yield self._judge_from(rows.without(fold), rng, afresh=rows.total <= size), rows.x[fold].cpu()
+            yield self._refitted(rows.without(fold), rng, afresh=rows.total <= size), rows.x[fold].cpu()
 
-    @abstractmethod
-    def _judge_from(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Judge:
-        """Refit to ``rows``. A small fit starts ``afresh``, since its choice of clusters is itself overfitted."""
+    def _refitted(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Scorer:
+        """Refit to ``rows``. A small fit starts ``afresh``, since its choice of clusters is itself overfitted.
+
+        A model whose calibration rows were held out from the start needs no refit.
+        """
+        return self._scorer(self.params_)
+
+    def _calibrate(self, folds: Iterable[tuple[anomaly.Scorer, Tensor]], rng: np.random.Generator) -> None:
+        if not (is_cheap := self.family_.has_cheap_gaps):  # each pattern of gaps would cost dozens of slow scores
+            folds = ((score, self._draw_gaps(x, rng) if x.isnan().any() else x) for score, x in folds)
+        self._calibration = anomaly.calibrate(self._judge(), folds, rng, is_cheap)
+        self._calibration_rows = None
 
     def _calibrated(self) -> anomaly.Calibration:
+        require(
+            self._calibration is not None or self._attributes.get("held_out", True),
+            "Anomaly p-values need rows that the fit did not see. Fit with X_val=, or with validation_fraction above 0 "
+            "and enough rows to spare some.",
+        )
         kept = self._calibration_rows  # read first: another thread drops it only after setting the calibration
         if self._calibration is None:
             rng = np.random.default_rng(self._seed + 1)
-            folds, is_cheap = self._held_out(kept, rng), self.family_.has_cheap_gaps
-            if not is_cheap:  # each pattern of gaps would cost hundreds of slow scores
-                folds = ((judge, self._draw_gaps(x, rng) if x.isnan().any() else x) for judge, x in folds)
-            self._calibration = anomaly.calibrate(folds, rng, is_cheap)
-            self._calibration_rows = None
+            self._calibrate(self._held_out(kept, rng), rng)
+        assert self._calibration is not None
         return self._calibration
 
     def _saved_calibration(self) -> dict[str, Params]:
-        if self._calibration is None and self._calibration_rows is None:  # it would follow from the parameters alone
+        # With no rows it follows from the parameters alone.
+        if self._calibration is None and not (self._calibration_rows and self._attributes.get("held_out", True)):
             return {}
-        return {"calibration": self._calibrated()._asdict()}
+        return {"calibration": {name: part for name, part in self._calibrated()._asdict().items() if part is not None}}
 
     def anomaly_pvalues(self, X: Any) -> np.ndarray:
         """For each row, an estimate of how often an ordinary new row is as unlikely.
@@ -215,4 +240,16 @@ class RowVerbs(Fittable):
         Unless the training data were plentiful, the first call cross-validates the model to get those.
         """
         x = self._read(X)[2]
-        return anomaly.pvalues(self._judge(self.params_), self._calibrated(), x)
+        return anomaly.pvalues(self._judge(), self._calibrated(), x)
+
+
+class Classifies(RowVerbs):
+    """For a model with no one hidden state, in which Bayes' rule can still tell any categorical column."""
+
+    def predict_proba(self, X: Any, target: Any = None) -> Any:
+        """The probability of each category of the column ``target``, given the other observed cells."""
+        return self._predict_target_proba(X, target)
+
+    def predict(self, X: Any, target: Any = None) -> Any:
+        """The most probable category of the column ``target``, given the other observed cells."""
+        return self._predict_target(X, target)

@@ -14,7 +14,7 @@ import torch
 
 from ppl_models.components.base import Params
 from ppl_models.inference.family import ConjugateFamily, Fit, Settings, count, select
-from ppl_models.inference.runtime import progress_bar
+from ppl_models.inference.runtime import progress_bar, time_left
 from ppl_models.kernels.chunks import WORTH_A_THREAD, in_threads, split
 from ppl_models.kernels.rows import Rows
 
@@ -132,7 +132,7 @@ class _Climb:
             trail = [*trail[-2:], self._pass(params)] if self.settings.tol else [self._pass(params)]
             self._record(trail[-1].objective)
             converged, broken = self._converged(), np.isneginf(trail[-1].objective)
-            ended = (converged | (len(self.history) >= self.settings.max_iter)) & ~broken
+            ended = (converged | (len(self.history) >= self.settings.max_iter or time_left() < 0)) & ~broken
             for i in np.flatnonzero(ended):
                 history = np.array(self.history)[:, self.running[i]]
                 yield Fit(select(trail[-1].params, int(i)), history, bool(converged[i]))

@@ -179,7 +179,7 @@ class Epochs(Course):
             self._epoch()
             bar.set_postfix(validation=f"{self.at.history[-1]:.3f}", refresh=False)
             bar.update()
-            if time.monotonic() > self.deadline and self.at.cuts < _CUTS:
+            if time.monotonic() > self.deadline and (self.at.cuts < _CUTS or not self.settings.tol):
                 self.stopped = "within time_limit. It keeps its best epoch so far."
                 return
             if time.monotonic() > self.saved + _CHECKPOINT_SECONDS:

@@ -50,11 +50,16 @@ class Family(ABC):
 
     n_parameters: int
     score_kind = "exact"
+    has_costly_scores = False  # whether a score takes a network or many mixtures
 
     @property
     def has_cheap_gaps(self) -> bool:
         """Whether tens of thousands of rows with many gaps can be scored in seconds."""
         return True
+
+    def reference_rows(self) -> int:
+        """How many simulated rows are scored under each pattern of gaps, to judge a row with that pattern."""
+        return 48 if not self.has_cheap_gaps else 0 if self.has_costly_scores else 400
 
     @abstractmethod
     def chunks(self, n: int) -> list[slice]:
@@ -75,6 +80,10 @@ class Family(ABC):
     @abstractmethod
     def draw_gaps(self, params: Params, x: Tensor, rng: np.random.Generator) -> Tensor:
         """``x`` with its gaps drawn from their joint conditional."""
+
+    def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:
+        """Draws from each gap's own conditional, shape (N, copies, D). A row's gaps need not be drawn jointly."""
+        return self.draw_gaps(params, x.repeat_interleave(copies, 0), rng).unflatten(0, (len(x), copies))
 
     @abstractmethod
     def denoise(self, params: Params, x: Tensor, noise: Tensor) -> Tensor:

@@ -1,17 +1,22 @@
 """Keeping our runs of Pyro apart from each other and from the user's program."""
 
+import math
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
+from pyro.poutine.runtime import _DIM_ALLOCATOR
 from tqdm import tqdm
 
 _LOCK = threading.RLock()  # Pyro's handler stack and parameter store, and torch's generator, are global
+_DEADLINE = ContextVar("deadline", default=math.inf)
 
 
 @contextmanager
@@ -24,7 +29,11 @@ def isolated(rng: np.random.Generator, device: torch.device) -> Iterator[None]:
         for gpu in gpus:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
-        yield
+        plates, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []  # ``block`` does not hide the caller's plates
+        try:
+            yield
+        finally:
+            _DIM_ALLOCATOR._stack = plates
 
 
 def make_rng(random_state: Any) -> np.random.Generator:
@@ -38,6 +47,20 @@ def make_rng(random_state: Any) -> np.random.Generator:
             f"random_state must be None, a whole number from 0 or a NumPy generator, got {random_state!r}."
         )
     return np.random.default_rng(random_state)
+
+
+@contextmanager
+def time_allowed(seconds: float) -> Iterator[None]:
+    """Within this, EM, a structure search and training in epochs stop on time, with the best that they have."""
+    token = _DEADLINE.set(min(_DEADLINE.get(), time.monotonic() + seconds))
+    try:
+        yield
+    finally:
+        _DEADLINE.reset(token)
+
+
+def time_left() -> float:
+    return _DEADLINE.get() - time.monotonic()
 
 
 def progress_bar(label: str, total: int | None, enabled: bool) -> tqdm:

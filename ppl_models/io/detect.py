@@ -14,15 +14,29 @@ from ppl_models.io.tables import Table
 _FEW_VALUES = 10  # a whole-number column with at most this many values is categorical
 _SMALL_COUNT = 30
 _ENOUGH_ROWS = 20  # to tell an identifier from a variable
-_DATE = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(\d\d)?)([T ]\d.*)?\s*")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"\s*([a-z]{3,9},? )?(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ]\d\d?[-/. ]\d\d(\d\d)?"
+    rf"|(\d\d?(st|nd|rd|th|\.)?[-/. ]?{_MONTH}|{_MONTH}[-/ ]\d\d?(st|nd|rd|th)?),?[-/. ]?\d\d(\d\d)?)(,?[T ]\d.*)?\s*",
+    re.IGNORECASE,
+)
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
 _ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|index|key|no|number))$|[a-z]I[dD]$|^Unnamed: 0$")
 
 
-def _refuse(name: Any, what: str, instead: str) -> ValueError:
-    return ValueError(
+class NotAVariable(ValueError):
+    """A column that is better left out, for a ``reason`` that says what it holds."""
+
+    reason: str
+
+
+def _refuse(name: Any, what: str, instead: str = "") -> NotAVariable:
+    error = NotAVariable(
         f"Column {name!r} looks like {what}, not a variable. Drop it, leave it out with "
-        f"column_types={{{name!r}: 'ignore'}}, or {instead}."
+        f"column_types={{{name!r}: 'ignore'}}, or {instead or 'convert it to a number such as days since a start'}."
     )
+    error.reason = what
+    return error
 
 
 def tally(values: pd.Series, weights: np.ndarray | None) -> tuple[list, np.ndarray]:
@@ -52,16 +66,21 @@ def _is_row_number(name: Any, values: pd.Series) -> bool:
     return bool(counts_up or (_ID_NAME.search(str(name)) and len(np.unique(numbers)) == len(numbers)))
 
 
+def _is_compact_date(values: pd.Series) -> bool:
+    head = [value for value in values.array[:100].tolist() if not pd.isna(value)]
+    return len(head) > 4 and all(value % 1 == 0 and _COMPACT_DATE.fullmatch(f"{value:.0f}") for value in head)
+
+
 def _check_labels(name: Any, labels: list, counts: np.ndarray) -> None:
     """Refuse labels that were not declared as categories and do not behave like them."""
     as_categorical = f"type it with column_types={{{name!r}: 'categorical'}}"
     text = [label for label in labels if isinstance(label, str)]
     if text and all(_DATE.fullmatch(label) for label in text[:100]):
-        raise _refuse(name, "a date", "convert it to a number such as days since a start")
+        raise _refuse(name, "a date")
     fractions = any(isinstance(label, float) and not label.is_integer() for label in labels)
     if text and (fractions or len(labels) > _FEW_VALUES):
         numeric = pd.to_numeric(pd.Series(labels, dtype=str).str.replace(",", "."), errors="coerce").notna()
-        keys = (counts == 1).all() and "".join(text).isdigit()
+        keys = "".join(text).isdigit() and ((counts == 1).all() or any(label[:1] == "0" != label for label in text))
         if fractions or (numeric.mean() > 0.8 and not keys):
             culprit = labels[int((~numeric).argmax())]
             raise ValueError(
@@ -119,10 +138,12 @@ def _column(table: Table, j: int, kinds: tuple[str, ...], kind: str | None, weig
     numeric = values.dtype.kind in "fiu" or content in ("integer", "floating", "mixed-integer-float", "decimal")
     if not declared:
         if content.startswith(("date", "time", "period")):
-            raise _refuse(name, "a date", "convert it to a number such as days since a start")
+            raise _refuse(name, "a date")
         repeated = weights is not None and weights.max() >= 2
         if numeric and table.named and not repeated and _is_row_number(name, values):
             raise _refuse(name, "an identifier", f"type it with column_types={{{name!r}: {kinds[0]!r}}}")
+        if numeric and table.named and _is_compact_date(values):
+            raise _refuse(name, "a date")
         mixed = len(kinds) > 1
         kind = kinds[0] if not mixed else _number_kind(as_numbers(values, name), weights) if numeric else "categorical"
     if kind in ("real", "count") and (numeric or declared):
@@ -175,6 +196,20 @@ def is_zeros_and_ones(table: Table) -> bool:
         return False
     blocks = np.array_split(numbers, -(-numbers.size // 2**16))
     return not any(((block != 0) & (block != 1) & (block == block)).any() for block in blocks)
+
+
+def not_variables(table: Table, declared: Mapping[Any, str]) -> dict[Any, str]:
+    """What each column holds that is not ``declared`` and cannot be modelled."""
+    found = {}
+    for j, name in enumerate(table.names):
+        if name not in declared and table.series(j).isna().all():
+            found[name] = "empty"
+        elif name not in declared:
+            try:
+                _column(table, j, KINDS, None, None)
+            except NotAVariable as error:
+                found[name] = error.reason
+    return found
 
 
 def detect_schema(

@@ -93,13 +93,13 @@ class Schema:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Schema":
         columns, names = map(Column.from_json, fields["columns"]), map(label_from_json, fields["names"])
-        container, row_shape = CONTAINERS[fields["container"]].container, tuple(fields.get("row_shape", ()))
+        container, row_shape = CONTAINERS[fields["container"]].container, tuple(fields["row_shape"])
         return cls(tuple(columns), tuple(names), container, bool(fields["flat"]), row_shape)
 
 
 def _encode_block(table: Table, columns: dict[int, Column]) -> np.ndarray | None:
     """Encode numeric columns all at once. Anything that needs a lookup or an error message gives None."""
-    real = all(column.kind == "real" for column in columns.values())
+    real = all(column.kind in ("real", "integer") for column in columns.values())
     integers = not real and all(column.first_integer is not None for column in columns.values())
     numbers = table.numbers(list(columns)) if real or integers else None
     if numbers is None or not numbers.size:

@@ -1,7 +1,8 @@
 """Learning the edges of a Bayesian network. A structure is a matrix in which ``edges[child, parent]`` marks an edge."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -96,8 +97,11 @@ class _Climb:
             self.gains[child, parent] = self._scores(child, parents[parents != parent], np.array([-1]))[0] - now
 
 
-def hill_climb(rows: Rows, sizes: np.ndarray, rules: Rules, bar: Any) -> np.ndarray:
-    """From the required edges, add, remove or reverse whichever edge gains most, until none gains. No gaps."""
+def hill_climb(rows: Rows, sizes: np.ndarray, rules: Rules, go_on: Callable[[], bool]) -> np.ndarray:
+    """From the required edges, add, remove or reverse whichever edge gains most, until none gains. No gaps.
+
+    ``go_on`` is asked after each move.
+    """
     climb = _Climb(rows, sizes, rules)
     edges, blocked = climb.edges, np.zeros_like(climb.edges)
     for child in range(len(sizes)):
@@ -109,5 +113,6 @@ def hill_climb(rows: Rows, sizes: np.ndarray, rules: Rules, bar: Any) -> np.ndar
             blocked[:] = False
         for changed in (child, parent)[: 1 + (kind == compiled.REVERSE)]:
             climb.rescore(changed)
-        bar.update()
+        if not go_on():
+            break
     return edges

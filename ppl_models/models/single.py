@@ -13,6 +13,7 @@ from ppl_models.components.base import Component, Params, as_parameter, require
 from ppl_models.components.discrete import BernoulliColumns, CategoricalColumns
 from ppl_models.components.product import component_for
 from ppl_models.components.table import JointColumns
+from ppl_models.estimator.verbs import Classifies
 from ppl_models.io.columns import Column
 from ppl_models.models.states import StateFamily, StateModel, categorical_columns, count_rows, name_columns
 
@@ -95,7 +96,7 @@ class Categorical(SingleModel):
         return cls(**options)._from(dice, columns is not None, {"probs": tables})
 
 
-class JointTable(SingleModel):
+class JointTable(SingleModel, Classifies):
     """One probability for every combination of categories. ``docs/estimators.md`` lists the options.
 
     With n columns of k categories that makes k^n - 1 parameters; more than 2^24 cells are refused. The story::
@@ -118,14 +119,6 @@ class JointTable(SingleModel):
         """The table, with one axis for each column."""
         self._check_fitted()
         return self.params_["log_probs"].exp().numpy(force=True).reshape([len(labels) for labels in self.categories_])
-
-    def predict_proba(self, X: Any, target: Any = None) -> Any:
-        """The probability of each category of the column ``target``, given the other observed cells."""
-        return self._predict_target_proba(X, target)
-
-    def predict(self, X: Any, target: Any = None) -> Any:
-        """The most probable category of the column ``target``, given the other observed cells."""
-        return self._predict_target(X, target)
 
     @classmethod
     def from_params(

@@ -150,6 +150,13 @@ class StateFamily(ConjugateFamily):
         states = mixing.draw_states(probabilities, uniform((len(x),), x, rng))
         return self.component.draw_gaps(params, x, states, rng)
 
+    def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:
+        evenly = (torch.arange(copies).to(x)[:, None] + uniform((len(x),), x, rng)) / copies
+        running = self.state_probabilities(params, x).T.cumsum(1)
+        states = torch.searchsorted(running, (evenly * running[:, -1]).T.contiguous()).clamp(max=self.n_states - 1)
+        drawn = self.component.draw_gaps(params, x.repeat_interleave(copies, 0), states.flatten(), rng)
+        return drawn.unflatten(0, (len(x), copies))
+
     def denoise(self, params: Params, x: Tensor, noise: Tensor) -> Tensor:
         probabilities = self.state_probabilities(params | self.component.corrupt(params, noise), x)
         parts = chunks(len(x), self.row_width + self.component.row_width)

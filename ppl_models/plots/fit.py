@@ -54,7 +54,7 @@ def plot_fit(
     columns: Sequence[Column], real: np.ndarray, simulated: np.ndarray, hues: tuple[np.ndarray, Sequence] | None
 ) -> Figure:
     """Each column's histogram, then scatter plots of the first numeric columns. ``hues`` gives the rows' states."""
-    numeric = [j for j, column in enumerate(columns) if column.kind == "real"]
+    numeric = [j for j, column in enumerate(columns) if column.kind in ("real", "integer")]
     pairs = list(itertools.combinations(numeric[:4], 2))[: 3 + -len(columns) % 3]
     figure, axes = grid(len(columns) + len(pairs))
     states = np.zeros(len(real), int) if hues is None else hues[0]
@@ -70,13 +70,4 @@ def plot_fit(
         Line2D([], [], color="black", marker="o", markerfacecolor=GREY, markeredgewidth=0, label="simulated")
     )
     figure.legend(handles=handles, loc="outside upper center", ncols=min(7, 2 * len(axes) + 1), frameon=False)
-    return figure
-
-
-def plot_curve(sizes: Sequence, values: Sequence[float], xlabel: str, ylabel: str, chosen: int) -> Figure:
-    """A criterion against a model's size, with the chosen point ringed."""
-    figure, (ax,) = grid(1, size=(5, 3))
-    ax.plot(sizes, values, marker="o", color=colour(0))
-    ax.scatter([sizes[chosen]], [values[chosen]], s=180, facecolors="none", edgecolors=colour(3), linewidths=2)
-    ax.set(xlabel=xlabel, ylabel=ylabel, xticks=list(sizes))
     return figure

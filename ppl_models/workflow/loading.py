@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import ppl_models
-from ppl_models.estimator.saving import Estimator
+from ppl_models.estimator.saving import restore
 from ppl_models.io import modelfile
 from ppl_models.io.networks import parse_network
 
@@ -23,13 +23,9 @@ def load(path: str | os.PathLike, model: Any = None, guide: Any = None, *, devic
     record, tensors = modelfile.read(path)
     if "job" in record:
         raise ValueError(f"{path} is a training checkpoint. Pass it as checkpoint= and call fit, then save the model.")
-    name = str(record.get("model"))
-    cls = getattr(ppl_models, name) if name in ppl_models.__all__ else None
-    if not (isinstance(cls, type) and issubclass(cls, Estimator)):
-        raise ValueError(f"{path} holds a {name} model, which this release does not have. Upgrade ppl_models.")
     try:
         given = {name: value for name, value in {"model": model, "guide": guide, **code}.items() if value is not None}
-        return cls._restore(record, tensors, device=device, **given)
+        return restore(record, tensors, device=device, **given)
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise ValueError(f"{path} cannot be opened: {error}") from error
 

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad
 
 from ppl_models.components.base import Params
-from ppl_models.components.heads import Heads
+from ppl_models.components.heads import Heads, Seen
 from ppl_models.components.layers import Dense
 from ppl_models.distributions.autoregressive import Conditioner, Walk
 from ppl_models.distributions.conditionals import Bumps, States
 from ppl_models.io.columns import Column
 from ppl_models.kernels import nade
+from ppl_models.kernels.cells import log_one_plus_exp
 from ppl_models.kernels.products import product
 
 
@@ -60,7 +61,7 @@ class OverColumns(Conditioner):
         heads, terms = self.heads, []
         logits, states, bumps = (out + self.offset).tensor_split([heads.widths[0], sum(heads.widths[:2])], -1)
         coins, dice, _, reals = cells.split(heads.counts, -1)
-        terms.append(coins * logits - softplus(logits, threshold=35))
+        terms.append(coins * logits - log_one_plus_exp(logits))
         if heads.sizes:
             terms.append(
                 States(pad(states, (0, 1), value=-math.inf)[..., heads.entries].log_softmax(-1)).log_prob(dice)
@@ -97,9 +98,7 @@ class OverColumns(Conditioner):
         return self.log_cells(self.outputs(self.thinned(self.heads.features(seen, False)), member), seen.cells).sum(-1)
 
     def thinned(self, features: Tensor) -> Tensor:
-        if not (self.training and self.dropout):
-            return features
-        return features * (torch.rand_like(features) >= self.dropout) / (1 - self.dropout)
+        return nn.functional.dropout(features, self.dropout, self.training)
 
 
 def _spans(owners: Tensor, n: int) -> list[slice]:
@@ -261,9 +260,9 @@ class Orderless(OverColumns):
             sums.relu(), self.layers[-1].get_parameter("weight")[own].T, self.layers[-1].get_parameter("bias")[own]
         )
 
-    def given(self, x: Tensor, shown: Tensor) -> Tensor:
+    def given(self, seen: Seen, shown: Tensor) -> Tensor:
         """All the outputs, from the cells that are ``shown``."""
-        features, mask = self.heads.features(self.heads.read(x, self.offset.dtype), False), shown.to(self.offset)
+        features, mask = self.thinned(self.heads.features(seen, False)), shown.to(self.offset)
         return self._rest(self.layers[0](torch.cat([features * mask[:, self.reads], mask], 1)), slice(None))
 
     def guess(self, x: Tensor) -> Tensor:
@@ -271,7 +270,8 @@ class Orderless(OverColumns):
         seen = ~x.isnan()
         count, ranks = seen.sum(1, keepdim=True), (torch.rand_like(x) + ~seen).argsort(1).argsort(1)
         shown = ranks < (torch.rand_like(x[:, :1]) * count).floor()
-        terms = self.log_cells(self.given(x, shown), self.heads.read(x, self.offset.dtype).cells)
+        read = self.heads.read(x, self.offset.dtype)
+        terms = self.log_cells(self.given(read, shown), read.cells)
         asked = (seen & ~shown)[:, self.heads.order]
         return (terms * asked).sum(1) * count[:, 0] / asked.sum(1).clamp(min=1)
 

@@ -1,7 +1,7 @@
 """The story of every autoregressive model, its verbs and its training."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,10 @@ class ChainRule(NeuralFamily):
         super().__init__(build, prior, n_columns)
         self.n_particles = n_particles
 
+    @property
+    def has_cheap_gaps(self) -> bool:
+        return self.template.is_orderless and self.n_columns <= 64
+
     def log_prob(self, params: Params, x: Tensor) -> Tensor:
         return log_marginal(self.bound(params), x, self.n_particles)
 
@@ -58,17 +62,33 @@ class ChainRule(NeuralFamily):
                 out[rows] = self.denoise(params, x[rows], None)
                 continue
             gaps = x[rows].isnan()
-            outputs = net.given(x[rows], ~gaps)
-            for j in gaps.any(0).nonzero()[:, 0].tolist():
-                found = net.cell(j, outputs[:, net.outputs_of[j]]).profile()
+            for j, cell in _each_gap(net, x[rows]):
+                found = cell.profile()
                 out[rows, j] = (found.argmax(1).double() if net.sizes[j] else found[:, 0]).where(gaps[:, j], x[rows, j])
         return out
 
     def draw_gaps(self, params: Params, x: Tensor, rng: np.random.Generator) -> Tensor:
         return complete(self.bound(params), x, self.n_particles, Dice(rng))
 
+    def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:
+        net, out, dice = self.bound(params), x[:, None].repeat(1, copies, 1), Dice(rng)
+        if not net.is_orderless:
+            for found in ways(net, x, self.n_particles, dice):
+                out[found[0]] = _picked(found, copies, dice)
+            return out
+        for j, cell in _each_gap(net, x):
+            rows = x[:, j].isnan()
+            out[rows, :, j] = cell._make(part[rows, None].expand(-1, copies, -1) for part in cell).sample(dice)
+        return out
+
     def checks(self, params: Params, x: Tensor, n: int, rng: np.random.Generator) -> dict[str, tuple]:
         return {"posterior": (None, self.simulate(params, n * len(x), rng).unflatten(0, (n, -1)))}
+
+
+def _each_gap(net: Any, x: Tensor) -> Iterator[tuple[int, Any]]:
+    """Each column that has a gap, and its distribution given the rows' observed cells, from an orderless network."""
+    outputs = net.given(net.heads.read(x, net.offset.dtype), ~x.isnan())
+    return ((j, net.cell(j, outputs[:, net.outputs_of[j]])) for j in x.isnan().any(0).nonzero()[:, 0].tolist())
 
 
 def complete(net: Any, x: Tensor, k: int, dice: Dice) -> Tensor:
@@ -96,8 +116,8 @@ def _picked(found: tuple[Tensor, Tensor, Tensor], copies: int, dice: Dice) -> Te
 class ChainLearner(NetLearner):
     """Each step takes one ordering. Under fixed orderings, gaps hold draws that are renewed every epoch."""
 
-    def __init__(self, family: ChainRule, rows: Rows, in_bfloat16: bool) -> None:
-        super().__init__(family, in_bfloat16)
+    def __init__(self, family: ChainRule, rows: Rows) -> None:
+        super().__init__(family, False)
         self.x = self.completed = rows.x
         self.has_gaps, self.epoch = bool(rows.x.sum().isnan()), -1
 
@@ -108,9 +128,8 @@ class ChainLearner(NetLearner):
             self.epoch = int(epochs)
             self.net.train()
         x = self.completed.index_select(0, rows)
-        with self.precision:
-            member = int(torch.randint(len(self.net.orders), ()))
-            return -(self.net.guess(x) if self.net.is_orderless else self.net.log_joint(x, member)).mean()
+        member = int(torch.randint(len(self.net.orders), ()))
+        return -(self.net.guess(x) if self.net.is_orderless else self.net.log_joint(x, member)).mean()
 
     def judge(self, net: Any, x: Tensor) -> Tensor:
         if net.is_orderless:

@@ -64,7 +64,7 @@ class PixelRNN(ChainEstimator):
     def _design(self, given: Given, schema: Schema, x: Tensor) -> dict[str, Any]:
         checks.one_of(self.kind, "kind", ("row", "diagonal"))
         channels, levels = image_layout(schema.row_shape)[0], len(schema.columns[0].categories)
-        design = self._chosen([24 if channels == 1 else 36] * 2, 0.0)
+        design = self._chosen([24 if channels == 1 else 36] * 2)
         require(
             len(set(design["hidden"])) == 1 and design["hidden"][0] >= channels,
             "hidden must repeat one size for each layer.",

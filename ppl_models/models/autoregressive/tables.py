@@ -10,6 +10,7 @@ from torch import Tensor
 from ppl_models.components.base import MOST_PARAMETERS, Params, require
 from ppl_models.estimator import checks
 from ppl_models.estimator.fitting import Given
+from ppl_models.estimator.verbs import Classifies
 from ppl_models.io.detect import declared_types, is_zeros_and_ones
 from ppl_models.io.schema import Schema
 from ppl_models.kernels.rows import Rows
@@ -21,7 +22,7 @@ _NETWORKS: dict[str, Any] = {"shared": Shared, "masked": Masked, "orderless": Or
 
 
 @dataclass(eq=False, repr=False)
-class ChainEstimator(NeuralEstimator):
+class ChainEstimator(NeuralEstimator, Classifies):
     _: KW_ONLY
     n_particles: int = 256
 
@@ -29,15 +30,7 @@ class ChainEstimator(NeuralEstimator):
         return ChainRule(build, prior, len(schema.columns), checks.whole_number(self.n_particles, "n_particles"))
 
     def _learner(self, family: ChainRule, rows: Rows, batch_size: int, rng: np.random.Generator) -> ChainLearner:
-        return ChainLearner(family, rows, False)
-
-    def predict_proba(self, X: Any, target: Any = None) -> Any:
-        """The probability of each category of the column ``target``, given the other observed cells."""
-        return self._predict_target_proba(X, target)
-
-    def predict(self, X: Any, target: Any = None) -> Any:
-        """The most probable category of the column ``target``, given the other observed cells."""
-        return self._predict_target(X, target)
+        return ChainLearner(family, rows)
 
     def bits_per_dimension(self, X: Any) -> float:
         """Minus the log-likelihood in bits, for each observed cell."""
@@ -90,7 +83,7 @@ class TableChain(ChainEstimator):
         )
         require(not is_agnostic or window is None, "A window needs a fixed ordering, not ordering='agnostic'.")
         network, hidden = "orderless" if is_agnostic else self._network, self._hidden(n, x.shape[1])
-        design = self._chosen([hidden[0] // 2] * 2 if is_agnostic and hidden else hidden, 0.0)
+        design = self._chosen([hidden[0] // 2] * 2 if is_agnostic and hidden else hidden)
         require(
             network != "shared" or len(design["hidden"]) == 1, "With a fixed ordering this model has one hidden layer."
         )

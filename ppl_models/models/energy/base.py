@@ -12,6 +12,7 @@ from ppl_models.estimator import checks
 from ppl_models.estimator.fitting import Given
 from ppl_models.estimator.story import StoryEstimator
 from ppl_models.estimator.trained import TrainedEstimator
+from ppl_models.estimator.verbs import Classifies
 from ppl_models.inference.annealing import Estimate, Normaliser
 from ppl_models.inference.runtime import make_rng
 from ppl_models.io.columns import Column
@@ -23,7 +24,7 @@ from ppl_models.models.energy.family import EnergyFamily
 
 
 @dataclass(eq=False, repr=False)
-class EnergyEstimator(TrainedEstimator, StoryEstimator):
+class EnergyEstimator(TrainedEstimator, StoryEstimator, Classifies):
     _kinds = ("real", "binary")
     _methods = ("pcd",)
     _samplers = ("nuts", "svi")
@@ -105,11 +106,3 @@ class EnergyEstimator(TrainedEstimator, StoryEstimator):
         require(~x.isnan(), "free_energy takes complete rows. score_samples sums over gaps.")
         parts = (family.question(part.to(self._device)).u[:, 0] for part in x.split(4096))
         return torch.cat([family.energy(self.params_, u).cpu() for u in parts]).numpy()
-
-    def predict_proba(self, X: Any, target: Any = None) -> Any:
-        """The probability of each value of the binary column ``target``, given the other observed cells."""
-        return self._predict_target_proba(X, target)
-
-    def predict(self, X: Any, target: Any = None) -> Any:
-        """The more probable value of the binary column ``target``, given the other observed cells."""
-        return self._predict_target(X, target)

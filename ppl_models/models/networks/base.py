@@ -113,13 +113,13 @@ class Network(StoryEstimator):
     ) -> tuple[Learned, Rows]:
         return self._fit_rows(schema, rows := given.rows(x).merged(), settings, rng), rows
 
-    def _judge_from(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Judge:
+    def _refitted(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Scorer:
         """A learned structure is itself overfitted, so it is learned again."""
         twin = type(self)(**self._fitted_options)
         twin.method = "em" if twin.method == "svi" else twin.method
         quick = Settings(twin.n_init, max_iter=32, tol=1e-3, batch_size=rows.n, progress=False)
         twin._adopt(self.schema_, twin._fit_rows(self.schema_, rows, quick, rng), rng)
-        return twin._judge(twin.params_)
+        return twin._scorer(twin.params_)
 
     def _adopt_network(
         self, variables: Sequence[Column], graph: FactorGraph, logs: Any, schema: Schema | None = None

@@ -15,7 +15,7 @@ from ppl_models.estimator.conjugate import ConjugateEstimator
 from ppl_models.estimator.fitting import Learned
 from ppl_models.inference import em
 from ppl_models.inference.family import Settings
-from ppl_models.inference.runtime import progress_bar
+from ppl_models.inference.runtime import progress_bar, time_left
 from ppl_models.io.columns import Column, preview
 from ppl_models.io.schema import Schema
 from ppl_models.kernels import structure
@@ -110,7 +110,12 @@ class BayesianNetwork(Queryable, ConjugateEstimator):
 
         def search(rows: Rows, tree: bool, own: Any = rules) -> FactorGraph:
             with progress_bar("Edges", None, settings.progress) as bar:
-                edges = structure.chow_liu(rows, sizes, own) if tree else structure.hill_climb(rows, sizes, own, bar)
+
+                def go_on() -> bool:
+                    bar.update()
+                    return time_left() > 0
+
+                edges = structure.chow_liu(rows, sizes, own) if tree else structure.hill_climb(rows, sizes, own, go_on)
             return _graph(columns, np.argwhere(edges.T).tolist())
 
         if not gappy.any():

@@ -190,6 +190,10 @@ class NetworkFamily(StoryFamily):
         rows, copies = (x[:1], len(x)) if x.stride(0) == 0 else (x, 1)  # one row, repeated
         return torch.from_numpy(self.drawn(params, self.padded(rows), copies, rng)[:, : self.n_columns])
 
+    def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:
+        drawn = self.drawn(params, self.padded(x), copies, rng)[:, : self.n_columns]
+        return torch.from_numpy(drawn).unflatten(0, (len(x), copies))
+
     def entry_labels(self, f: int) -> list[list[str]]:
         """For each entry of a table, ``variable=state`` for each variable."""
         axes = (

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppl_models.components.base import require
 from ppl_models.estimator import checks
+from ppl_models.estimator.verbs import Classifies
 from ppl_models.inference.annealing import Estimate
 from ppl_models.inference.factor_chains import Chains
 from ppl_models.inference.family import check_possible
@@ -25,7 +26,7 @@ _GIBBS = "Pass method='gibbs' for an estimate."
 _MOST_JOINT = 2**22
 
 
-class Queryable(Network):
+class Queryable(Network, Classifies):
     @property
     def _tables(self) -> tuple:
         return self._once("tables", lambda: self._network.tables(self.params_))
@@ -135,14 +136,6 @@ class Queryable(Network):
         family, (table, x) = self._network, self._evidence_rows(X, v := self._number(target))
         found = family.marginals(self._tables, x, np.arange(family.graph.n) == v)
         return table, torch.from_numpy(found[slice(*family.graph.firsts[v : v + 2])].T.copy()), family.variables[v]
-
-    def predict_proba(self, X: Any, target: Any = None) -> Any:
-        """The probability of each state of the variable ``target``, given the other observed cells."""
-        return self._predict_target_proba(X, target)
-
-    def predict(self, X: Any, target: Any = None) -> Any:
-        """The most probable state of the variable ``target``, given the other observed cells."""
-        return self._predict_target(X, target)
 
     def joint(
         self,

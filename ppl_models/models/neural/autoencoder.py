@@ -91,6 +91,12 @@ class Autoencoder(NeuralFamily):
                 out[gappy] = x[gappy].where(~x[gappy].isnan(), self._decoded(net, z.flatten(0, 1)))
         return out
 
+    def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:
+        net = self.bound(params)
+        with isolated(rng, self.device):
+            z = codes.by_block(net, x, max(self.n_samples, 2 * copies), lambda ways: ways.draw(copies), fixed=False)
+            return self._decoded(net, z).where(x.isnan()[:, None], x[:, None])
+
     def checks(self, params: Params, x: Tensor, n: int, rng: np.random.Generator) -> dict[str, tuple]:
         """``n`` codes for each row, with a row decoded from each: given ``x``, and from the prior."""
         net = self.bound(params)
@@ -181,9 +187,7 @@ class Networks(nn.Module):
 
     def encode(self, seen: Seen) -> tuple[Tensor, Tensor]:
         """The mean and the log scale of each row's code."""
-        features = self.heads.features(seen, self.marks_gaps)
-        if self.training and self.dropout:
-            features = features * (torch.rand_like(features) >= self.dropout) / (1 - self.dropout)
+        features = nn.functional.dropout(self.heads.features(seen, self.marks_gaps), self.dropout, self.training)
         out = self.encoder(features.reshape(len(features), *self.input_shape))
         out = (torch.cat(tuple(out), -1) if isinstance(out, tuple | list) else out).to(self.dtype)
         if out.shape != (len(features), 2 * self.n_latent):

@@ -80,12 +80,12 @@ class NeuralEstimator(TrainedEstimator):
     def _table(self, X: Any) -> Table:
         return as_flat_table(X)
 
-    def _chosen(self, hidden: list[int], dropout: float) -> dict[str, Any]:
-        """The options that all networks have, with these defaults."""
+    def _chosen(self, hidden: list[int]) -> dict[str, Any]:
+        """The options that all networks have, with these default layers."""
         if self.hidden is not None:
             hidden = [checks.whole_number(size, "Each size in hidden") for size in np.atleast_1d(self.hidden).tolist()]
             require(max(hidden, default=0) <= 2**13, f"A hidden layer may have at most {2**13:,} units.")
-        dropout = dropout if self.dropout is None else self.dropout
+        dropout = 0.0 if self.dropout is None else self.dropout
         require(
             isinstance(dropout, int | float) and 0 <= dropout < 1,
             f"dropout must be from 0 to below 1, got {dropout!r}.",
@@ -100,17 +100,13 @@ class NeuralEstimator(TrainedEstimator):
         return self._assemble(schema, design, prior)
 
     def _tensors(self) -> dict[str, Params]:
-        return {"prior": self._neural.prior, **self._saved_calibration()}
+        return {"prior": self._neural.prior}
 
     def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> NeuralFamily:
         family = self._assemble(schema, attributes["design"], group(tensors, "prior"))
         if {name: tuple(value.shape) for name, value in group(tensors, "params").items()} != family.shapes:
             raise ValueError("its weights do not suit the network. If that was your own, pass it again by its name")
         return family
-
-    def to_tensor(self, X: Any) -> Tensor:
-        """``X`` as ``model_`` and ``guide_`` take it: flat float64 rows, categories from 0, and NaN in the gaps."""
-        return self._read(X)[2].to(self._device, copy=True)
 
     @property
     def module_(self) -> torch.nn.Module:

@@ -101,7 +101,7 @@ class ConditionalDensity(HeadedEstimator):
         is_mixture |= self.likelihood == "auto" and "count" in targets.kinds.values()  # one Poisson is often too narrow
         n = len(x) if given.weights is None else float(given.weights.sum())
         size = 2 ** int(np.clip(round(math.log2(n) / 2 + 1), 5, 8))
-        return self._chosen([size, size], 0.0) | {
+        return self._chosen([size, size]) | {
             **self._variance("row"),
             "targets": targets.to_json(),
             "n_components": checks.whole_number(self.n_components, "n_components") if is_mixture else 1,

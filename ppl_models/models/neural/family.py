@@ -40,6 +40,8 @@ def own_copy(module: Any, name: str) -> nn.Module:
 class NeuralFamily(Family):
     """``build`` makes the module, untrained. It must need no state of the estimator that may change."""
 
+    has_costly_scores = True
+
     def __init__(self, build: Callable[[], nn.Module], prior: Params, n_columns: int) -> None:
         self.build, self.prior, self.n_columns, self.device = build, prior, n_columns, prior["mean"].device
         with isolated(np.random.default_rng(0), self.device):

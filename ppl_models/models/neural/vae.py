@@ -14,6 +14,7 @@ from torch import Tensor
 from ppl_models.components.base import Params, require
 from ppl_models.estimator import checks
 from ppl_models.estimator.fitting import Given
+from ppl_models.estimator.verbs import Classifies
 from ppl_models.inference.family import Fit
 from ppl_models.io.schema import Schema
 from ppl_models.kernels.rows import Rows
@@ -43,7 +44,7 @@ def _units(net: Any, x: Tensor, weights: Tensor) -> dict[str, list[float]]:
 
 
 @dataclass(eq=False, repr=False)
-class VAE(TransformerMixin, Pictured):
+class VAE(TransformerMixin, Pictured, Classifies):
     """A variational autoencoder. ``docs/neural.md`` lists the options, whose defaults follow the data.
 
     The story, and the guide::
@@ -93,7 +94,7 @@ class VAE(TransformerMixin, Pictured):
             if self.network == "conv"
             else [size] * (1 if n < _ROWS_FOR_DEPTH and not schema.row_shape else 2)
         )
-        return self._chosen(hidden, 0.0) | {
+        return self._chosen(hidden) | {
             **self._variance("shared" if schema.row_shape else "column"),
             "n_latent": n_latent,
             "network": self.network,
@@ -215,11 +216,3 @@ class VAE(TransformerMixin, Pictured):
                 self._expected(z, False).numpy().reshape(len(z), *self.schema_.row_shape or [len(self.schema_.columns)])
             )
         return self._decoded(self._expected(z, True), table)
-
-    def predict_proba(self, X: Any, target: Any = None) -> Any:
-        """The probability of each category of the column ``target``, given the other observed cells."""
-        return self._predict_target_proba(X, target)
-
-    def predict(self, X: Any, target: Any = None) -> Any:
-        """The most probable category of the column ``target``, given the other observed cells."""
-        return self._predict_target(X, target)

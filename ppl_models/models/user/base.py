@@ -169,15 +169,14 @@ class UserEstimator(Estimator):
                 out[name] = Variable(values[..., site.cells[0]], axes)
         return out
 
-    def _judge_from(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Judge:
+    def _refitted(self, rows: Rows, rng: np.random.Generator, afresh: bool) -> anomaly.Scorer:
         structure = self._story.structure
         if structure.fixed_rows:
             raise ValueError(
                 "anomaly_pvalues refits to subsets of the rows, but this model is tied to its training rows."
             )
         story, fit = self._fit_rows(structure, self._schemas, rows, self._settings(), rng)
-        simulated = story.simulate(fit.params, anomaly.SIMULATED_ROWS, np.random.default_rng(self._seed))
-        return anomaly.Judge(lambda x: story.log_prob(fit.params, x.to(self._device)).cpu(), simulated)
+        return lambda x: story.log_prob(fit.params, x.to(self._device)).cpu()
 
     def _calibrated(self) -> anomaly.Calibration:
         if self._calibration is None and self._calibration_rows is None:
@@ -191,12 +190,10 @@ class UserEstimator(Estimator):
             yield story.runner.bound(story.example(), {}, enumerated=False)
 
     def _tensors(self) -> dict[str, Params]:
-        calibration = {} if self._calibration is None else self._calibration._asdict()
-        return {
-            "code": self._story.code.state(),
-            "approximation": self._story.approximation,
-            "calibration": calibration,
-        }
+        return {"code": self._story.code.state(), "approximation": self._story.approximation}
+
+    def _saved_calibration(self) -> dict[str, Params]:
+        return {} if self._calibration is None else super()._saved_calibration()  # computing it means refitting
 
     def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> UserStory:
         if not callable(self.model):

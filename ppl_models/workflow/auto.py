@@ -1,0 +1,191 @@
+"""``auto_fit``: from a table to the model that best predicts rows that it has not seen."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import logsumexp
+from torch import Tensor
+
+from ppl_models.components.base import require
+from ppl_models.estimator import anomaly, checks
+from ppl_models.estimator.fitting import fingerprint
+from ppl_models.inference.runtime import make_rng, progress_bar, time_allowed, time_left
+from ppl_models.io.detect import not_variables
+from ppl_models.io.schema import encode
+from ppl_models.io.tables import as_table
+from ppl_models.models.composite.blend import Blend
+from ppl_models.models.composite.warping import declared_columns, type_columns
+from ppl_models.workflow.candidates import lattices, networks
+from ppl_models.workflow.race import Entry, Race
+from ppl_models.workflow.ranking import ranked
+
+_LEAST_ROWS = 5
+_LEAST_WEIGHT, _MOST_BLENDED, _MOST_MEMBERS = 0.02, 12, 24
+_LEAST_CALIBRATED = 300  # rows
+
+
+def _pruned(race: Race, rows: Any = slice(None)) -> np.ndarray:
+    """Weights that are zero for all but the entries that matter."""
+    weights = race.weights(rows)
+    kept = np.argsort(-weights, kind="stable")[: int(np.clip((weights >= _LEAST_WEIGHT).sum(), 1, _MOST_BLENDED))]
+    weights[:] = 0
+    weights[kept] = race.weights(rows, kept)
+    return weights
+
+
+def _choose(race: Race) -> tuple[np.ndarray, np.ndarray | None]:
+    """The entries' weights and, if a blend wins, its scores. Those come from weights that were fitted to other rows."""
+    scores, blended = np.stack([entry.scores for entry in race.entries], 1), np.empty(race.n_held_out)
+    single = np.empty(race.n_held_out)
+    for part in range(5):
+        inside = np.arange(race.n_held_out) % 5 == part
+        blended[inside] = logsumexp(scores[inside], 1, _pruned(race, ~inside))
+        single[inside] = scores[inside, scores[~inside].mean(0).argmax()]
+    weights = _pruned(race)
+    if blended.mean() > single.mean() and np.count_nonzero(weights) > 1:
+        return weights, blended
+    return np.eye(len(weights))[scores.mean(0).argmax()], None
+
+
+def _refit(race: Race, entry: Entry, seconds: float, is_alone: bool) -> Any:
+    """To all the rows, or None if there is no time for that."""
+    needed, options = entry.fit_seconds * len(race.x) / race.n_training, {}
+    if entry.is_neural:  # the folds have shown how many epochs it takes
+        epochs = math.ceil(np.mean([getattr(fit, "member_", fit).best_epoch_ for fit in entry.fits]))
+        needed *= 0.7 * epochs / entry.member.n_iter_
+        options = {"validation_fraction": 0, "max_iter": epochs, "tol": 0}
+    elif is_alone and needed * 20 < seconds:
+        options = {"n_init": None, "max_iter": 1000, "tol": 1e-6}
+    if needed > seconds:
+        return None
+    with time_allowed(seconds):
+        return race.fit(entry.candidate, None, **options)
+
+
+def _members(race: Race, weights: np.ndarray) -> dict[int, list]:
+    """Refits, heaviest first. Time that is left goes on more restarts of the mixtures, whose average is smoother."""
+    order = [int(i) for i in np.argsort(-weights, kind="stable") if weights[i]]
+    costs, members = {i: race.entries[i].fit_seconds for i in order}, {}
+    for i in order:
+        share = max(costs[i] / sum(costs.values()), weights[i] / weights[list(costs)].sum() / 2)
+        members[i] = list(filter(None, [_refit(race, race.entries[i], share * time_left(), len(order) == 1)]))
+        del costs[i]
+    varied = [i for i in order if members[i] and getattr(race.entries[i].member, "weights_", [1])[0] < 1]
+    while len(order) > 1 and varied and sum(map(len, members.values())) < _MOST_MEMBERS:
+        i = max(varied, key=lambda i: weights[i] / (len(members[i]) + 0.5))
+        if weights[i] * _MOST_MEMBERS < len(members[i]) or not (
+            fit := _refit(race, race.entries[i], time_left() / 1.5, False)
+        ):
+            break
+        members[i].append(fit)
+    return members
+
+
+def _calibrate(model: Any, race: Race, weights: np.ndarray) -> None:
+    """On the held-out rows, each under the blend of its own fold's fits."""
+    chosen = [(entry, weight) for entry, weight in zip(race.entries, weights) if weight]
+
+    def score(fold: int, x: Tensor) -> Tensor:
+        fits = [(entry.fits[fold], math.log(weight)) for entry, weight in chosen]
+        return torch.stack([fit._scores(fit.params_, x) + log_weight for fit, log_weight in fits]).logsumexp(0)
+
+    affordable = time_left() / _calibration_seconds(race, weights) * min(race.n_held_out, anomaly.CALIBRATION_ROWS)
+    size = int(np.clip(affordable, _LEAST_CALIBRATED, anomaly.CALIBRATION_ROWS)) // len(race.folds) + 1
+    folds = [(partial(score, k), race.x[race.rng.permutation(rows)[:size]]) for k, rows in enumerate(race.folds)]
+    model._calibrate(folds, race.rng)
+
+
+def _calibration_seconds(race: Race, weights: np.ndarray) -> float:
+    chosen = [entry for entry, weight in zip(race.entries, weights) if weight]
+    levels = 8 if all(entry.fits[0].family_.has_cheap_gaps for entry in chosen) else 1.5  # gaps take longer
+    return levels * min(race.n_held_out, anomaly.CALIBRATION_ROWS) * sum(entry.score_seconds for entry in chosen)
+
+
+def _leaderboard(race: Race, weights: np.ndarray, blended: np.ndarray | None, members: dict[int, list]) -> dict:
+    rows: list[tuple] = []
+    for i, entry in enumerate(race.entries):
+        about = entry.fits[0].score_kind_, entry.fits[0].n_parameters_, entry.fit_seconds
+        rows.append((entry.candidate.name, entry.scores, *about, weights[i], len(members.get(i, ()))))
+    if blended is not None:
+        chosen = [row for row in rows if row[5]]
+        kind = "exact" if all(row[2] == "exact" for row in chosen) else "estimate"
+        rows.append(("Blend", blended, kind, *(sum(row[j] for row in chosen) for j in (3, 4, 5, 6))))
+    names, scores, *facts = zip(*rows)
+    titles = ("score_kind", "n_parameters", "fit_seconds", "weight", "refits")
+    return ranked(names, scores, **dict(zip(titles, facts))).reset_index().to_dict("list")
+
+
+def _winner(race: Race, report: Any) -> Any:
+    weights, blended = _choose(race)
+    report("refitting")
+    with time_allowed(time_left() - min(_calibration_seconds(race, weights), time_left() / 2)):
+        members = _members(race, weights)
+    models, shares = {}, []
+    for i, refits in members.items():
+        for copy, fit in enumerate(fits := refits or race.entries[i].fits[:1], 1):
+            models[race.entries[i].candidate.name + f" #{copy}" * (len(fits) > 1)] = fit
+            shares.append(weights[i] / len(fits))
+    seed = int(race.rng.integers(2**31))
+    model = Blend.from_params(models, shares, random_state=seed) if len(models) > 1 else next(iter(models.values()))
+    report("calibrating")
+    _calibrate(model, race, weights)
+    model._attributes["leaderboard"] = _leaderboard(race, weights, blended, members)
+    return model
+
+
+def auto_fit(
+    X: Any,
+    time_budget: float = 60,
+    *,
+    column_types: Any = None,
+    bounds: Mapping | None = None,
+    random_state: Any = None,
+    progress: bool = True,
+) -> Any:
+    """The best model of a table that can be found in ``time_budget`` seconds. ``docs/workflow.md`` has the method.
+
+    The families that suit the columns race on held-out likelihood, and the winner, which may be a ``Blend``, is
+    refitted to all the rows. Its ``leaderboard_`` shows the race. Identifiers, dates and free text are left out with a
+    warning, and listed in ``left_out_``.
+
+    Args:
+        column_types: a dict from a column to ``"real"``, ``"integer"``, ``"categorical"`` or ``"ignore"``.
+        bounds: a dict from a column to ``(low, high)``, in place of those that are read off the data.
+        random_state: makes the result repeatable, unless the clock cut the race short.
+    """
+    budget, rng = checks.positive(time_budget, "time_budget"), make_rng(random_state)
+    with time_allowed(0.95 * budget), progress_bar("auto_fit", None, progress) as bar:
+        table = as_table(X)
+        require(table.n >= _LEAST_ROWS, f"auto_fit needs at least {_LEAST_ROWS} rows, but X has {table.n}.")
+        require(isinstance(bounds, Mapping | None), "bounds must be a dict from a column to (low, high).")
+        declared = declared_columns(column_types, table, "auto_fit")
+        if left_out := not_variables(table, declared):
+            listed = "; ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
+            require(len(left_out) < table.width, f"No column is a variable: {listed}.")
+            warnings.warn(f"These columns are left out, and pass through unchanged: {listed}.", stacklevel=2)
+        schema = type_columns(table, {**declared, **dict.fromkeys(left_out, "ignore")}, None, "auto_fit")
+        x = encode(table, schema.locate(table, "auto_fit"))
+
+        def report(step: Entry | str) -> None:
+            bar.set_postfix_str(step if isinstance(step, str) else step.candidate.name, refresh=False)
+            bar.update()
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of candidates that stop early, as they are meant to
+            seen = ~x.isnan().all(1)
+            race = Race(schema, x if seen.all() else x[seen], bounds or {}, budget, rng)
+            neural = networks(race.warp(True), len(x), bool(x.sum().isnan()))
+            with time_allowed(time_left() * (0.6 if not neural else 0.45 if race.warp(True).n_numbers else 0.15)):
+                race.search(lattices(race.warp(True), race.n_training), report)
+            if not race.entries:
+                raise race.failure or ValueError("No model gives every held-out row a finite score.")
+            with time_allowed(time_left() * (0.55 if race.warp(True).n_numbers else 0.93)):
+                race.train(neural, report)
+            model = _winner(race, report)
+    model._attributes["left_out"], model._fingerprint = left_out, fingerprint(x)
+    return model

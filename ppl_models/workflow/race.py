@@ -1,0 +1,162 @@
+"""Candidates, fitted and scored on the same folds, against the clock."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_models.inference.runtime import time_allowed, time_left
+from ppl_models.io.schema import Schema
+from ppl_models.kernels.rows import Rows
+from ppl_models.models.composite.base import fit_cells
+from ppl_models.models.composite.blend import best_weights
+from ppl_models.models.composite.warped import Warped
+from ppl_models.models.composite.warping import Warp
+from ppl_models.models.single import Gaussian
+from ppl_models.workflow.candidates import Candidate, Lattice
+from ppl_models.workflow.ranking import deal_folds
+
+_HELD_OUT_ROWS, _MOST_HELD_OUT = 2000, 4000
+_ROWS_A_SECOND, _CELLS_A_SECOND = 500, 30_000  # of the budget, that the race may use
+_FOLD_CELLS_A_SECOND = 2500  # over all the folds
+_PASSES = 60  # of EM on the weights; stopping early keeps them spread out
+_WORTH_EXPLORING = 0.04  # of the weight
+_MOST_ENTRIES = 80
+_LEAST_TRAINING = 1.0  # seconds
+
+
+@dataclass
+class Entry:
+    candidate: Candidate
+    fits: list[Any]  # one for each fold
+    scores: np.ndarray  # of the held-out rows, fold after fold
+    fit_seconds: float  # for one fold
+    score_seconds: float  # for one row
+
+    @property
+    def member(self) -> Any:
+        """The first fold's fit, without its warp."""
+        return getattr(self.fits[0], "member_", self.fits[0])
+
+    @property
+    def is_neural(self) -> bool:
+        return hasattr(self.member, "time_limit")
+
+
+class Race:
+    """Small tables are cross-validated in five folds. Larger ones use fewer of those folds, and then a sample."""
+
+    def __init__(self, schema: Schema, x: Tensor, bounds: Any, budget: float, rng: np.random.Generator) -> None:
+        self.schema, self.x, self.bounds, self.rng = schema, x, bounds, rng
+        self.entries: list[Entry] = []
+        self.failure: Exception | None = None
+        n = int(min(len(x), max(500, min(_ROWS_A_SECOND * budget, _CELLS_A_SECOND * budget / x.shape[1]))))
+        self.used = np.sort(rng.permutation(len(x))[:n])
+        dealt = deal_folds(n, max(5, min(n // _HELD_OUT_ROWS, 10), n // _MOST_HELD_OUT), rng)
+        folds = min(round(_HELD_OUT_ROWS / len(dealt[0])), _FOLD_CELLS_A_SECOND * budget / (n * x.shape[1]))
+        self.folds = [self.used[fold] for fold in dealt[: max(1, int(folds)) if n > 500 else 5]]
+        self.n_held_out, self.n_training = sum(map(len, self.folds)), n - len(self.folds[0])
+        self.warp: Callable[[bool], Warp] = cache(partial(Warp.fitted, schema, Rows(x, x.new_ones(len(x))), bounds))
+        self.covariance = cache(self._covariance)
+
+    def _training(self, fold: int | None) -> Tensor:
+        return self.x if fold is None else self.x[np.setdiff1d(self.used, self.folds[fold], assume_unique=True)]
+
+    def _covariance(self, fold: int | None, bend: bool) -> np.ndarray:
+        """Of the latent numbers that a mixture takes."""
+        warp = self.warp(bend)
+        kept = [j for j, column in enumerate(warp.columns) if not column.categories and warp.sizes[j] != 1]
+        x = self.x[self.used] if fold is None else self._training(fold)
+        places = torch.from_numpy(self.rng.uniform(1e-9, 1 - 1e-9, x.shape))
+        latent = warp.serving(Warped(), x.device).to_latent(x, places)[0][:, kept]
+        latent[:2] = latent[:2].where(~latent.isnan().all(0), torch.tensor([[-1.0], [1.0]])[: len(x)])
+        model = Gaussian(max_iter=20, tol=1e-3, random_state=0, progress=False)
+        return model.fit(latent).covariance_ + 1e-6 * np.eye(len(kept))
+
+    def fit(self, candidate: Candidate, fold: int | None, **options: Any) -> Any:
+        """Without a fold, to all the rows."""
+        model = candidate.build(partial(self.covariance, fold, candidate.bend))
+        own = {"random_state": int(self.rng.integers(2**31)), "progress": False}
+        model.set_params(**own | options)
+        if all(column.categories for column in self.schema.columns):
+            model = fit_cells(model, self.schema, self._training(fold))
+        else:
+            warped = Warped(model, bounds=self.bounds or None, bend=candidate.bend, **own)  # type: ignore[arg-type]
+            model = fit_cells(warped, self.schema, self._training(fold), warp=self.warp(candidate.bend))
+        model._calibration_rows = None  # the race's own held-out rows serve
+        return model
+
+    def enter(self, candidate: Candidate, seconds_a_fit: float = math.inf) -> Entry | None:
+        """A candidate that cannot take the table or runs out of time drops out, unless it is the only one."""
+        fits, scores, fitting, scoring = [], [], [], []
+        for fold, rows in enumerate(self.folds):
+            try:
+                with time_allowed(seconds_a_fit):
+                    fits.append(self.fit(candidate, fold))
+            except ValueError as error:
+                self.failure = self.failure or error
+                return None
+            began = time.perf_counter()
+            for part in self.x[rows].split(1024):
+                if self.entries and time_left() < 0:
+                    return None
+                scores.append(fits[-1]._scores(fits[-1].params_, part).numpy())
+            fitting.append(fits[-1]._seconds)
+            scoring.append((time.perf_counter() - began) / len(rows))
+        if not np.isfinite(found := np.concatenate(scores)).all():
+            return None
+        self.entries.append(Entry(candidate, fits, found, float(np.median(fitting)), float(np.median(scoring))))
+        return self.entries[-1]
+
+    def weights(self, rows: Any = slice(None), among: Any = slice(None)) -> np.ndarray:
+        """The blend of these entries that suits these held-out rows."""
+        return best_weights(np.stack([entry.scores for entry in self.entries], 1)[rows][:, among], _PASSES)
+
+    def _seconds(self, entry: Entry) -> float:
+        return entry.fit_seconds * len(self.folds) + entry.score_seconds * self.n_held_out
+
+    def search(self, lattices: Sequence[Lattice], report: Callable[[Entry], None]) -> None:
+        """Best first: next to whichever entry has the most weight in the blend. A family's best gets a little more."""
+        waiting = [(f, start) for f, lattice in enumerate(lattices) for start in dict.fromkeys(lattice.starts)]
+        tried, places = set(waiting), list[tuple[int, tuple]]()
+        while len(self.entries) < _MOST_ENTRIES and (time_left() > 0 or not self.entries):
+            if not (waiting := waiting or self._next(lattices, places, tried)):
+                return
+            tried.add(place := waiting.pop(0))
+            if entry := self.enter(lattices[place[0]].at(place[1])):
+                places.append(place)
+                report(entry)
+
+    def _next(self, lattices: Sequence[Lattice], places: list[tuple[int, tuple]], tried: set) -> list:
+        if not self.entries:
+            return []
+        means, families = np.array([entry.scores.mean() for entry in self.entries]), np.array([f for f, _ in places])
+        promise = self.weights()
+        for family in set(families):
+            promise[np.where(families == family, means, -np.inf).argmax()] += (
+                2 / (4 + (families == family).sum()) ** 1.5
+            )
+        for i in np.argsort(-promise, kind="stable"):
+            if promise[i] > _WORTH_EXPLORING and 1.5 * self._seconds(self.entries[i]) < time_left():
+                family, point = places[i]
+                for near in lattices[family].neighbours(point):
+                    if (family, near) not in tried:
+                        return [(family, near)]
+        return []
+
+    def train(self, candidates: Sequence[Candidate], report: Callable[[Entry], None]) -> None:
+        """Share the time among the networks, keeping enough to train each once more on all the rows."""
+        growth, kept = len(self.x) / self.n_training, 0.0
+        for i, candidate in enumerate(candidates):
+            each = 0.85 * (time_left() - kept) / (len(candidates) - i) ** 0.8 / (len(self.folds) + min(growth, 2))
+            if each >= _LEAST_TRAINING:
+                with time_allowed(time_left() - kept):
+                    if entry := self.enter(candidate, each):
+                        kept += entry.fit_seconds * min(growth, 2)
+                        report(entry)
