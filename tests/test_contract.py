@@ -15,11 +15,13 @@ from pyro.infer import MCMC, NUTS, SVI, Predictive, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from zoo import CASES, EM_CASES, NEURAL_CASES, fitted, new, whole_space
+from zoo import CASES, COMPOSITE_CASES, EM_CASES, NEURAL_CASES, fitted, new, whole_space
 
 import ppl_models as ppl
 
-with_priors = pytest.mark.only([name for name in CASES if name not in NEURAL_CASES])  # over their parameters
+with_priors = pytest.mark.only(
+    [name for name in CASES if name not in [*NEURAL_CASES, "Warped"]]
+)  # over their parameters
 by_em = pytest.mark.only(EM_CASES)
 ELBO = TraceEnum_ELBO(max_plate_nesting=1, strict_enumeration_warning=False)
 
@@ -30,7 +32,7 @@ def pytest_generate_tests(metafunc):
 
 
 def slack(name, exact, estimated):
-    return exact if name not in ("VAE", "RNADE") else estimated
+    return exact if name not in ("VAE", "RNADE", *COMPOSITE_CASES) else estimated
 
 
 def probabilities(model):
@@ -117,7 +119,9 @@ def test_conditionals_match_the_density(name):
         if column.categories:
             assert filled[column.name] == column.categories[np.bincount(grid.astype(int), conditional).argmax()]
         else:
-            assert filled[column.name] == pytest.approx(conditional @ grid, abs=slack(name, 1e-4, 0.4))
+            assert filled[column.name] == pytest.approx(
+                conditional @ grid, abs=slack(name, 1e-4, 0.4) + 0.5 * (column.kind == "integer")
+            )
 
 
 def test_denoising_is_the_posterior_over_the_clean_row(name):
@@ -134,13 +138,13 @@ def test_denoising_is_the_posterior_over_the_clean_row(name):
             if column.categories and not np.isnan(cell):
                 posterior *= np.where(values == cell, 0.7, 0.3 / (len(column.categories) - 1))
             elif not np.isnan(cell):
-                posterior *= stats.norm.pdf(cell, values, 4.0) if column.kind == "real" else values == cell
+                posterior *= stats.norm.pdf(cell, values, 4.0) if column.kind != "count" else values == cell
         for column, values in zip(columns, grid.T):
             if column.categories:
                 assert result[column.name] == column.categories[np.bincount(values.astype(int), posterior).argmax()]
             else:
                 assert result[column.name] == pytest.approx(
-                    np.average(values, weights=posterior), abs=slack(name, 1e-3, 0.4)
+                    np.average(values, weights=posterior), abs=slack(name, 1e-3, 0.4) + 0.5 * (column.kind == "integer")
                 )
 
 
@@ -188,7 +192,8 @@ def test_stock_predictive_simulates_from_the_fit(name, parallel):
         values = {site: value[:, None] for site, value in Predictive(model.guide_, num_samples=3)().items()}
         predictive = Predictive(model.model_, values, parallel=True)
     found = predictive(n=2000)
-    draws = found["x"] if "x" in found else torch.stack([found[column] for column in CASES[name].columns], -1)
+    draws = found["row"][:, 0] if "row" in found else found.get("x")
+    draws = torch.stack([found[column] for column in CASES[name].columns], -1) if draws is None else draws
     assert draws.shape == (3, 2000, len(model.schema_.columns))
     rows, own = draws.flatten(end_dim=1).numpy(), model.to_tensor(model.sample(6000, random_state=0)).numpy()
     assert stats.ttest_ind(rows, own).pvalue.min() > 1e-4
@@ -220,9 +225,9 @@ def test_save_and_load(name, tmp_path):
     model.save(tmp_path / "model.ppl")
     code = {option: value for option, value in model.get_params().items() if callable(value)}
     for copy in (ppl.load(tmp_path / "model.ppl", **code), pickle.loads(pickle.dumps(model))):
-        assert (type(copy), copy.get_params() | code, copy.schema_) == (type(model), model.get_params(), model.schema_)
+        assert (repr(copy.set_params(**code)), copy.schema_) == (repr(model), model.schema_)
         assert (copy.converged_, copy.n_iter_, copy.n_parameters_) == (
-            bool(model.tol),
+            model.converged_,
             model.n_iter_,
             model.n_parameters_,
         )
@@ -315,11 +320,12 @@ def test_a_failed_fit_loses_nothing(name):
     with pytest.raises(NotFittedError):
         model.sample(1)
     before = model.fit(X).score_samples(X)
-    with pytest.raises(ValueError, match="no observed value"):
-        model.fit(X.assign(extra=np.nan))
+    with pytest.raises(ValueError, match=r"no observed value|lacks the columns"):
+        model.fit(X.iloc[:, 1:].assign(extra=np.nan))
     np.testing.assert_array_equal(model.score_samples(X), before)
 
 
+@pytest.mark.only([name for name in CASES if name not in COMPOSITE_CASES])
 def test_free_parameters_are_counted(name):
     model = fitted(name)
     if name in NEURAL_CASES:

@@ -3,18 +3,14 @@
 import ast
 import itertools
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import nbclient
 import nbformat
 import pandas as pd
 import pytest
-from click.testing import CliRunner
 
 import ppl_models as ppl
-from ppl_models.cli import main
 from ppl_models.plots.page import Section, render_page
 
 ROOT = Path(__file__).parents[1]
@@ -30,21 +26,6 @@ LAYERS = [
     "plots",
     "io",
 ]
-
-
-def test_the_demo(tmp_path):
-    result = CliRunner().invoke(main, ["demo", "-o", tmp_path], catch_exceptions=False)
-    model = ppl.load(tmp_path / "penguins.ppl")
-    assert re.search(rf"{model.n_components} +[\d.]+ +<- chosen", result.output)
-    assert "means[0, bill_length_mm]" in result.output
-    assert (tmp_path / "penguins.html").read_text().count("<img") == 3
-    penguins = ppl.datasets.load_penguins()
-    assert (model.predict(penguins, target="species") == penguins["species"]).mean() > 0.97
-
-
-def test_help_does_not_wait_for_torch():
-    code = "import sys, ppl_models.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_users_text_stays_text():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.base import clone
 
 import ppl_models as ppl
 
@@ -100,9 +101,31 @@ NEURAL_CASES = {
 CASES |= NEURAL_CASES
 
 
+COMPOSITE_CASES = {
+    "Warped": Case(
+        ppl.Warped(ppl.Mixture(2), n_points=256, column_types={"grade": "integer"}), ["colour", "grade", "height"]
+    ),
+    "Blend": Case(
+        ppl.Blend(
+            [
+                model.fit(table(seed=9)[["colour", "height"]])
+                for model in (ppl.Mixture(1), ppl.Mixture(2, random_state=0))
+            ]
+        ),
+        ["colour", "height"],
+    ),
+}
+CASES |= COMPOSITE_CASES
+
+
 def new(name, **options):
-    model = (CASES | SEQUENCE_CASES)[name].model
-    return type(model)(**model.get_params() | {"random_state": 0} | options)
+    """Options that a composite model lacks are its member's."""
+    model = clone((CASES | SEQUENCE_CASES)[name].model)
+    known = model.get_params()
+    paths = {option if option in known else f"model__{option}": value for option, value in options.items()}
+    return model.set_params(
+        **{"random_state": 0} | {path: paths[path] for path in paths if name not in COMPOSITE_CASES or path in known}
+    )
 
 
 @cache

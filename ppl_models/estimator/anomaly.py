@@ -5,7 +5,8 @@ same cells are missing. That makes rows with different gaps comparable. Then the
 rows that the fit did not see, which allows for overfitting and for a model that is wrong.
 
 Where scores are too costly to repeat for each pattern of gaps, the surprise is instead how far a score falls short of
-what its gaps lead one to expect, by a regression on the held-out rows.
+what its gaps lead one to expect, by a regression on the held-out rows. Those are the flexible models, whose density can
+be high on a rare extreme that they have seen. So their score is joined by how far out each number lies in its column.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,21 +16,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+SIMULATED_ROWS, FEW_SIMULATED_ROWS = 400, 48  # for each pattern of gaps, where those are cheap and where slow
 CALIBRATION_ROWS = 2000
 _HIDDEN_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8)
 _MASKS = 20  # random patterns of gaps, for each share
 _BLOCK_CELLS = 2**22
 _MOST_PAIRED = 24  # columns, for the regression to have a term for each pair
 _PAIR_PENALTY = 30.0
+_TAIL_WEIGHT = 2.0  # of the tails' spread among ordinary rows, beside the score's
 
 Scorer = Callable[[Tensor], Tensor]
 
 
 class Judge(NamedTuple):
-    """A fitted model: its score, and rows simulated from it. With none of those, the regression serves."""
+    """A fitted model: its score, and rows simulated from it."""
 
     score: Scorer
     simulated: Tensor
+    is_number: Tensor | None = None  # for each column; with this, the regression serves
 
 
 class Calibration(NamedTuple):
@@ -37,7 +41,9 @@ class Calibration(NamedTuple):
 
     observed: Tensor  # (levels,): the mean number of observed cells
     surprises: Tensor  # (levels, rows), each sorted
-    slopes: Tensor | None = None  # of the regression
+    slopes: Tensor | None = None  # (terms, 2): of the regressions of the score and of the tails
+    tail_weight: Tensor | None = None
+    quantiles: Tensor | None = None  # (columns, levels) of the simulated numbers; NaN for a category
 
 
 def surprise(judge: Judge, x: Tensor, scores: Tensor | None = None) -> np.ndarray:
@@ -76,16 +82,41 @@ def _terms(x: Tensor) -> np.ndarray:
     return np.hstack([seen.mean(1, keepdims=True) ** np.arange(4), seen, seen[:, first] * seen[:, second]])
 
 
-def _regress(x: Tensor, scores: Tensor) -> Tensor:
-    terms, target = _terms(x), scores.numpy().clip(min=float(scores.quantile(0.002)))
+def _tails(x: Tensor, quantiles: Tensor) -> Tensor:
+    """For each row, the sum over its numbers of the log share of simulated ones that are as extreme."""
+    cells, n = x.T.contiguous(), quantiles.shape[1]
+    below, above = torch.searchsorted(quantiles, cells, right=True), n - torch.searchsorted(quantiles, cells)
+    logs = ((1 + below.minimum(above)).double() / (n + 1)).log()
+    return logs.where(~(cells.isnan() | quantiles[:, :1].isnan()), 0.0).sum(0)
+
+
+def _shortfalls(x: Tensor, scores: Tensor, slopes: Tensor, quantiles: Tensor) -> np.ndarray:
+    """Of the score and of the tails, shape (N, 2)."""
+    step = _BLOCK_CELLS // len(slopes) + 1
+    parts = [
+        _terms(part) @ slopes.numpy() - torch.stack([own, _tails(part, quantiles)], 1).numpy()
+        for part, own in zip(x.split(step), scores.split(step))
+    ]
+    return np.concatenate(parts) / np.sqrt((~x.isnan()).sum(1, keepdim=True).numpy() + 1)
+
+
+def _regression(judge: Judge, x: Tensor, scores: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The last three fields of a ``Calibration``. The first ``n`` rows have no added gaps."""
+    assert judge.is_number is not None
+    quantiles = judge.simulated.where(judge.is_number, torch.nan).T.sort().values[:, 1::2].contiguous()
+    terms, targets = _terms(x), torch.stack([scores.clamp(min=scores.quantile(0.002)), _tails(x, quantiles)], 1)
     penalty = np.where(np.arange(terms.shape[1]) < 4 + x.shape[1], 1e-6, _PAIR_PENALTY)
-    return torch.from_numpy(np.linalg.solve(terms.T @ terms + np.diag(penalty), terms.T @ target))
+    slopes = torch.from_numpy(np.linalg.solve(terms.T @ terms + np.diag(penalty), terms.T @ targets.numpy()))
+    spreads = np.ptp(np.quantile(_shortfalls(x[:n], scores[:n], slopes, quantiles), [0.25, 0.75], axis=0), axis=0)
+    return slopes, torch.tensor(_TAIL_WEIGHT * spreads[0] / max(spreads[1], 0.1)), quantiles
 
 
-def _shortfall(x: Tensor, scores: Tensor, slopes: Tensor) -> np.ndarray:
-    expected = np.concatenate([_terms(part) @ slopes.numpy() for part in x.split(_BLOCK_CELLS // len(slopes) + 1)])
-    seen = (~x.isnan()).sum(1).numpy()
-    return np.where(seen > 0, (expected - scores.numpy()) / np.sqrt(seen + 1), -np.inf)
+def _found(judge: Judge, x: Tensor, scores: Tensor, regression: tuple) -> np.ndarray:
+    slopes, tail_weight, quantiles = regression
+    if slopes is None:
+        return surprise(judge, x, scores)
+    found = _shortfalls(x, scores, slopes, quantiles) @ [1.0, max(float(tail_weight), 1e-9)]
+    return np.where(x.isnan().all(1).numpy(), -np.inf, found)
 
 
 def calibrate(
@@ -93,7 +124,7 @@ def calibrate(
 ) -> Calibration:
     """The surprises of rows, as they are and perhaps ``with_gaps``, each scored by a fit that did not see it."""
     shares, width = _HIDDEN_SHARES if with_gaps else _HIDDEN_SHARES[:1], judge.simulated.shape[1]
-    n_masks = _MASKS if len(judge.simulated) else CALIBRATION_ROWS
+    n_masks = _MASKS if judge.is_number is None else CALIBRATION_ROWS
     masks = np.stack([rng.random((n_masks, width)) < share for share in shares])
     masks[masks.all(-1)] = np.arange(width) != rng.integers(width)
     rows, scored = [], []
@@ -101,14 +132,14 @@ def calibrate(
         rows.append(x.masked_fill(torch.from_numpy(masks[:, rng.integers(n_masks, size=len(x))]), torch.nan))
         scored.append(score(rows[-1].flatten(end_dim=1)).reshape(len(shares), -1))
     x, scores = torch.cat(rows, 1).flatten(end_dim=1), torch.cat(scored, 1).flatten()
-    slopes = None if len(judge.simulated) else _regress(x, scores)
-    found = surprise(judge, x, scores) if slopes is None else _shortfall(x, scores, slopes)
+    regression = (None,) * 3 if judge.is_number is None else _regression(judge, x, scores, len(x) // len(shares))
+    found = np.sort(_found(judge, x, scores, regression).reshape(len(shares), -1))
     observed = (~x.isnan()).sum(-1).double().reshape(len(shares), -1).mean(1)
-    return Calibration(observed, torch.from_numpy(np.sort(found.reshape(len(shares), -1))), slopes)
+    return Calibration(observed, torch.from_numpy(found), *regression)
 
 
-def pvalues(judge: Judge, calibration: Calibration, x: Tensor) -> np.ndarray:
-    found = surprise(judge, x) if calibration.slopes is None else _shortfall(x, judge.score(x), calibration.slopes)
+def pvalues(judge: Judge, calibration: Calibration, x: Tensor, scores: Tensor) -> np.ndarray:
+    found = _found(judge, x, scores, calibration[2:])
     n = calibration.surprises.shape[1]
     order = calibration.observed.argsort().numpy()
     position = np.interp((~x.isnan()).sum(1).numpy(), calibration.observed.numpy()[order], np.arange(len(order)))

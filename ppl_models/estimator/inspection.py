@@ -21,6 +21,8 @@ _PLOTTED_ROWS, _SIMULATED_ROWS, _SIMULATED_CELLS = 2000, 10_000, 2**22
 
 
 class Inspectable(RowVerbs):
+    _plots_states = True
+
     def _state_labels(self) -> Sequence | None:
         """What users call the states; None for a model that has no hidden state."""
         return None
@@ -65,7 +67,10 @@ class Inspectable(RowVerbs):
         fitted = {name: value[None] for name, value in self.params_.items()}
         simulated = self.family_.replicate(fitted, x.to(self._device), torch.arange(n) % len(x), rng)[0]
         return plot_fit(
-            [self._columns[j] for j in shown], x[:, shown].numpy(), simulated[:, shown].numpy(), self._hues(x)
+            [self._columns[j] for j in shown],
+            x[:, shown].numpy(),
+            simulated[:, shown].numpy(),
+            self._hues(x) if self._plots_states else None,
         )
 
     @abstractmethod

@@ -234,7 +234,7 @@ class SequenceModel(ConjugateEstimator):
         for length in np.unique(x.lengths).tolist():
             alike = np.flatnonzero(x.lengths == length)
             rng = np.random.default_rng([self._seed, length])
-            simulated = self._sequential.simulate(self.params_, self.family_.reference_rows(), rng, length).flatten(1)
+            simulated = self._sequential.simulate(self.params_, anomaly.SIMULATED_ROWS, rng, length).flatten(1)
             cells = x[torch.from_numpy(alike)].steps.reshape(len(alike), -1)
             out[alike] = anomaly.surprise(anomaly.Judge(score, simulated), cells)
         return out

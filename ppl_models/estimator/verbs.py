@@ -112,7 +112,10 @@ class RowVerbs(Fittable):
             filled = self._by_chunk(x, (x.shape[1],), lambda rows, _: self.family_.impute(self.params_, rows))
             return table.replaced(columns, filled.numpy(), only_gaps=True)
         rng, n_draws = self._generator(random_state), checks.whole_number(n_draws, "n_draws")
-        return [table.replaced(columns, self._draw_gaps(x, rng).numpy(), only_gaps=True) for _ in range(n_draws)]
+        return [table.replaced(columns, copy.numpy(), only_gaps=True) for copy in self._completions(x, n_draws, rng)]
+
+    def _completions(self, x: Any, n: int, rng: np.random.Generator) -> Iterator[Tensor]:
+        return (self._draw_gaps(x, rng) for _ in range(n))
 
     def denoise(self, X: Any, noise: Any) -> Any:
         """The expected clean rows behind ``X``, if the model describes clean rows. Gaps are filled too.
@@ -179,10 +182,13 @@ class RowVerbs(Fittable):
         return partial(self._scores, params)
 
     def _judge(self) -> anomaly.Judge:
-        def simulate() -> Tensor:
-            return self.family_.simulate(self.params_, self.family_.reference_rows(), np.random.default_rng(self._seed))
-
-        return anomaly.Judge(self._scorer(self.params_), self._once("reference", simulate))
+        family, is_number = self.family_, None
+        n = anomaly.SIMULATED_ROWS if family.has_cheap_gaps else anomaly.FEW_SIMULATED_ROWS
+        if family.has_cheap_gaps and family.has_costly_scores:  # the regression, which simulates only to calibrate
+            n = anomaly.CALIBRATION_ROWS * (self._calibration is None)
+            is_number = torch.tensor([not column.categories for column in self.schema_.columns])
+        simulated = self._once(f"{n} rows", lambda: family.simulate(self.params_, n, np.random.default_rng(self._seed)))
+        return anomaly.Judge(self._scorer(self.params_), simulated, is_number)
 
     def _held_out(
         self, kept: tuple[Rows, bool] | None, rng: np.random.Generator
@@ -239,8 +245,12 @@ class RowVerbs(Fittable):
         The values are comparable whichever cells are missing, and are calibrated on rows that the fit did not see.
         Unless the training data were plentiful, the first call cross-validates the model to get those.
         """
-        x = self._read(X)[2]
-        return anomaly.pvalues(self._judge(), self._calibrated(), x)
+        return self._scores_and_pvalues(X)[1]
+
+    def _scores_and_pvalues(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        x, calibration = self._read(X)[2], self._calibrated()
+        scores = self._scores(self.params_, x)
+        return scores.numpy(), anomaly.pvalues(self._judge(), calibration, x, scores)
 
 
 class Classifies(RowVerbs):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl_models.components.base import Params
 from ppl_models.io import modelfile
+from ppl_models.io.atomic import check_folder
 from ppl_models.kernels.rows import Rows
 
 
@@ -28,7 +29,7 @@ class Checkpoint:
                 digest.update(np.ascontiguousarray(part.numpy(force=True)).data)
         self.job = digest.hexdigest()
         if not Path(path).exists():
-            modelfile.check_folder(path)
+            check_folder(path)
             return
         record, tensors = modelfile.read(path)
         if record.get("job") != self.job:

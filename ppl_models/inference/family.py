@@ -57,10 +57,6 @@ class Family(ABC):
         """Whether tens of thousands of rows with many gaps can be scored in seconds."""
         return True
 
-    def reference_rows(self) -> int:
-        """How many simulated rows are scored under each pattern of gaps, to judge a row with that pattern."""
-        return 48 if not self.has_cheap_gaps else 0 if self.has_costly_scores else 400
-
     @abstractmethod
     def chunks(self, n: int) -> list[slice]:
         """The pieces in which the methods below take ``n`` rows. They may be called from several threads."""
@@ -82,7 +78,7 @@ class Family(ABC):
         """``x`` with its gaps drawn from their joint conditional."""
 
     def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:
-        """Draws from each gap's own conditional, shape (N, copies, D). A row's gaps need not be drawn jointly."""
+        """Draws over which to average each gap, shape (N, copies, D). They need not be joint or independent."""
         return self.draw_gaps(params, x.repeat_interleave(copies, 0), rng).unflatten(0, (len(x), copies))
 
     @abstractmethod

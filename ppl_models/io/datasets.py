@@ -10,13 +10,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ppl_models.io.modelfile import write_atomically
+from ppl_models.io.atomic import write_atomically
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _FOLDER = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"  # installed, or a checkout
 _MNIST_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 _MNIST_SHA256 = "731c5ac602752760c8e48fbffcf8c3b850d9dc2a2aedcf2cc48468fc17b673d1"
 _MOST_DOWNLOADED = 2**24  # bytes
+
+
+def bundled(name: str) -> Path:
+    """Where a bundled file, such as ``"penguins.csv"``, lies."""
+    return _FOLDER / name
 
 
 def _read(name: str) -> io.BytesIO:

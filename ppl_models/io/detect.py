@@ -21,7 +21,7 @@ _DATE = re.compile(
     re.IGNORECASE,
 )
 _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
-_ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|index|key|no|number))$|[a-z]I[dD]$|^Unnamed: 0$")
+_ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|index|key|no|number))$|[a-z]I[dD]$|^Unnamed: 0$|^__index_level_")
 
 
 class NotAVariable(ValueError):

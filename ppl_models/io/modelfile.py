@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +10,10 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from ppl_models.io.atomic import write_atomically
+
 FORMAT_VERSION = 1
 _KEY = "ppl_models"
-
-
-def check_folder(path: str | os.PathLike) -> Path:
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-    return target
-
-
-def write_atomically(path: str | os.PathLike, content: bytes) -> None:
-    """Replace ``path`` in one step, so that a failure leaves what was there before."""
-    target = check_folder(path)
-    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with scratch.open("xb") as file:
-            if target.exists():
-                scratch.chmod(target.stat().st_mode & 0o777)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def _checksum(record: str, tensors: dict[str, Tensor]) -> str:

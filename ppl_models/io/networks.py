@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from ppl_models.io import bif, uai
-from ppl_models.io.modelfile import write_atomically
+from ppl_models.io.atomic import write_atomically
 from ppl_models.io.network_file import NetworkFile
 
 _FORMATS = {".bif": bif, ".uai": uai}

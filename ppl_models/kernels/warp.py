@@ -21,23 +21,41 @@ _LOG_OUTSIDE = math.log(1e-6)  # the probability that is kept for values past a 
 
 
 class Bend(NamedTuple):
+    """Past the data, from ``bottom`` down and from ``top`` up, it goes on straight, so that no tail explodes."""
+
     origin: Tensor
     reach: Tensor
     centre: Tensor
     spread: Tensor
+    bottom: Tensor
+    top: Tensor
 
-    def to_latent(self, x: Tensor) -> Tensor:
-        return (((x - self.origin) / self.reach).asinh() - self.centre) / self.spread
+    def _curved(self, z: Tensor) -> Tensor:
+        return self.origin + self.reach * (self.centre + self.spread * z).sinh()
+
+    def _stretch(self, x: Tensor) -> Tensor:
+        return (x - self.origin).hypot(self.reach) * self.spread
+
+    def to_latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Also the slope of ``from_latent`` there."""
+        inside = x.clamp(self._curved(self.bottom), self._curved(self.top))
+        z, stretch = (((inside - self.origin) / self.reach).asinh() - self.centre) / self.spread, self._stretch(inside)
+        return z + (x - inside) / stretch, stretch
 
     def from_latent(self, z: Tensor) -> Tensor:
-        return self.origin + self.reach * (self.centre + self.spread * z).clamp(-100, 100).sinh()
-
-    def log_slope(self, x: Tensor) -> Tensor:
-        return -((x - self.origin).hypot(self.reach) * self.spread).log()
+        x = self._curved(inside := z.clamp(self.bottom, self.top))
+        return x + (z - inside) * self._stretch(x)
 
 
 def column_bend(values: np.ndarray, low_edge: float, straight: bool) -> list[float]:
-    """The fields of ``Bend`` under which the quantiles of ``values`` lie nearest to those of a standard normal.
+    """The fields of ``Bend``. Its ends are rounded, so that they do not give away the extreme values."""
+    origin, reach, centre, spread = _shape(values, low_edge, straight)
+    least, most = (np.arcsinh((np.array([values.min(), values.max()]) - origin) / reach) - centre) / spread
+    return [origin, reach, centre, spread, math.floor(2 * least) / 2, math.ceil(2 * most) / 2]
+
+
+def _shape(values: np.ndarray, low_edge: float, straight: bool) -> list[float]:
+    """The curve under which the quantiles of ``values`` lie nearest to those of a standard normal.
 
     Quantiles are taken between distinct values, so a heap at a bound counts by its share alone.
     """
@@ -77,10 +95,11 @@ def spread_out(x: Tensor, u: Tensor, grid: Grid, bend: Bend) -> tuple[Tensor, Te
     """
     inside = x.clamp(grid.low, grid.high)
     point = inside + grid.cell * (u - 0.5)
-    z, log_weights = bend.to_latent(point), bend.log_slope(point)
+    z, stretch = bend.to_latent(point)
+    log_weights = -stretch.log()
     for side, bound, edge in ((1, grid.low, grid.low_edge), (-1, grid.high, grid.high_edge)):
         if (on_bound := side * inside < side * edge).any():
-            latent, log_weight = _tail(side * bend.to_latent(edge), u if side > 0 else 1 - u)
+            latent, log_weight = _tail(side * bend.to_latent(edge)[0], u if side > 0 else 1 - u)
             z = (side * latent).where(on_bound, z)
             log_weights = (log_weight - (2 * (edge - bound).abs()).log()).where(on_bound, log_weights)
     return z, log_weights.masked_fill(x.isnan(), 0.0)

@@ -151,11 +151,15 @@ class StateFamily(ConjugateFamily):
         return self.component.draw_gaps(params, x, states, rng)
 
     def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:
+        """The states are dealt evenly, and a number's draws are moved to have its exact mean."""
         evenly = (torch.arange(copies).to(x)[:, None] + uniform((len(x),), x, rng)) / copies
-        running = self.state_probabilities(params, x).T.cumsum(1)
+        running = (probabilities := self.state_probabilities(params, x)).T.cumsum(1)
         states = torch.searchsorted(running, (evenly * running[:, -1]).T.contiguous()).clamp(max=self.n_states - 1)
         drawn = self.component.draw_gaps(params, x.repeat_interleave(copies, 0), states.flatten(), rng)
-        return drawn.unflatten(0, (len(x), copies))
+        drawn = drawn.unflatten(0, (len(x), copies))
+        if any(real := [column.kind == "real" for column in self.component.columns]):
+            drawn += ((self.component.impute(params, x, probabilities) - drawn.mean(1)) * x.new_tensor(real))[:, None]
+        return drawn
 
     def denoise(self, params: Params, x: Tensor, noise: Tensor) -> Tensor:
         probabilities = self.state_probabilities(params | self.component.corrupt(params, noise), x)

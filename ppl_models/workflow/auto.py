@@ -20,12 +20,12 @@ from ppl_models.io.schema import encode
 from ppl_models.io.tables import as_table
 from ppl_models.models.composite.blend import Blend
 from ppl_models.models.composite.warping import declared_columns, type_columns
-from ppl_models.workflow.candidates import lattices, networks
+from ppl_models.workflow.candidates import lattices, networks, only
 from ppl_models.workflow.race import Entry, Race
 from ppl_models.workflow.ranking import ranked
 
 _LEAST_ROWS = 5
-_LEAST_WEIGHT, _MOST_BLENDED, _MOST_MEMBERS = 0.02, 12, 24
+_LEAST_WEIGHT, _MOST_BLENDED, _MOST_MEMBERS, _MOST_STATES = 0.02, 12, 24, 600
 _LEAST_CALIBRATED = 300  # rows
 
 
@@ -38,16 +38,16 @@ def _pruned(race: Race, rows: Any = slice(None)) -> np.ndarray:
     return weights
 
 
-def _choose(race: Race) -> tuple[np.ndarray, np.ndarray | None]:
+def _choose(race: Race, may_blend: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """The entries' weights and, if a blend wins, its scores. Those come from weights that were fitted to other rows."""
-    scores, blended = np.stack([entry.scores for entry in race.entries], 1), np.empty(race.n_held_out)
+    scores, blended = race.scores(), np.empty(race.n_held_out)
     single = np.empty(race.n_held_out)
     for part in range(5):
         inside = np.arange(race.n_held_out) % 5 == part
         blended[inside] = logsumexp(scores[inside], 1, _pruned(race, ~inside))
         single[inside] = scores[inside, scores[~inside].mean(0).argmax()]
     weights = _pruned(race)
-    if blended.mean() > single.mean() and np.count_nonzero(weights) > 1:
+    if may_blend and blended.mean() > single.mean() and np.count_nonzero(weights) > 1:
         return weights, blended
     return np.eye(len(weights))[scores.mean(0).argmax()], None
 
@@ -67,6 +67,12 @@ def _refit(race: Race, entry: Entry, seconds: float, is_alone: bool) -> Any:
         return race.fit(entry.candidate, None, **options)
 
 
+def _has_room(fits: list) -> bool:
+    """Every member adds to the time that each answer takes."""
+    states = sum(len(getattr(getattr(fit, "member_", fit), "weights_", [1])) for fit in fits)
+    return len(fits) < _MOST_MEMBERS and states < _MOST_STATES
+
+
 def _members(race: Race, weights: np.ndarray) -> dict[int, list]:
     """Refits, heaviest first. Time that is left goes on more restarts of the mixtures, whose average is smoother."""
     order = [int(i) for i in np.argsort(-weights, kind="stable") if weights[i]]
@@ -76,7 +82,7 @@ def _members(race: Race, weights: np.ndarray) -> dict[int, list]:
         members[i] = list(filter(None, [_refit(race, race.entries[i], share * time_left(), len(order) == 1)]))
         del costs[i]
     varied = [i for i in order if members[i] and getattr(race.entries[i].member, "weights_", [1])[0] < 1]
-    while len(order) > 1 and varied and sum(map(len, members.values())) < _MOST_MEMBERS:
+    while len(order) > 1 and varied and _has_room([fit for fits in members.values() for fit in fits]):
         i = max(varied, key=lambda i: weights[i] / (len(members[i]) + 0.5))
         if weights[i] * _MOST_MEMBERS < len(members[i]) or not (
             fit := _refit(race, race.entries[i], time_left() / 1.5, False)
@@ -108,20 +114,36 @@ def _calibration_seconds(race: Race, weights: np.ndarray) -> float:
 
 def _leaderboard(race: Race, weights: np.ndarray, blended: np.ndarray | None, members: dict[int, list]) -> dict:
     rows: list[tuple] = []
+    memorising = np.flatnonzero(race.memorising())
     for i, entry in enumerate(race.entries):
         about = entry.fits[0].score_kind_, entry.fits[0].n_parameters_, entry.fit_seconds
-        rows.append((entry.candidate.name, entry.scores, *about, weights[i], len(members.get(i, ()))))
+        rows.append((entry.candidate.name, entry.scores, *about, weights[i], len(members.get(i, ())), i in memorising))
     if blended is not None:
         chosen = [row for row in rows if row[5]]
         kind = "exact" if all(row[2] == "exact" for row in chosen) else "estimate"
-        rows.append(("Blend", blended, kind, *(sum(row[j] for row in chosen) for j in (3, 4, 5, 6))))
+        rows.append(("Blend", blended, kind, *(sum(row[j] for row in chosen) for j in (3, 4, 5, 6)), False))
     names, scores, *facts = zip(*rows)
-    titles = ("score_kind", "n_parameters", "fit_seconds", "weight", "refits")
+    titles = ("score_kind", "n_parameters", "fit_seconds", "weight", "refits", "memorises")
     return ranked(names, scores, **dict(zip(titles, facts))).reset_index().to_dict("list")
 
 
-def _winner(race: Race, report: Any) -> Any:
-    weights, blended = _choose(race)
+def _run(race: Race, model: Any, report: Any) -> None:
+    """Numbers favour mixtures, so those get most of the time. Among categories the networks do."""
+    warp, x, has_gaps = race.warp(True), race.x[race.used].numpy(), bool(race.x.sum().isnan())
+    if model is None:
+        searched, trained = lattices(warp, x), networks(warp, len(race.x), has_gaps)
+    else:
+        searched, trained = only(model, warp, x, has_gaps)
+    with time_allowed(time_left() * (0.6 if not trained else 0.45 if warp.n_numbers else 0.15)):
+        race.search(searched, report)
+    with time_allowed(time_left() * (0.55 if warp.n_numbers and searched else 0.93)):
+        race.train(trained, report)
+    if not race.entries:
+        raise race.failure or ValueError("No model gives every held-out row a finite score.")
+
+
+def _winner(race: Race, may_blend: bool, report: Any) -> Any:
+    weights, blended = _choose(race, may_blend)
     report("refitting")
     with time_allowed(time_left() - min(_calibration_seconds(race, weights), time_left() / 2)):
         members = _members(race, weights)
@@ -142,6 +164,7 @@ def auto_fit(
     X: Any,
     time_budget: float = 60,
     *,
+    model: Any = None,
     column_types: Any = None,
     bounds: Mapping | None = None,
     random_state: Any = None,
@@ -154,6 +177,7 @@ def auto_fit(
     warning, and listed in ``left_out_``.
 
     Args:
+        model: the name of the one family to search, or one estimator to fit. Then nothing is blended.
         column_types: a dict from a column to ``"real"``, ``"integer"``, ``"categorical"`` or ``"ignore"``.
         bounds: a dict from a column to ``(low, high)``, in place of those that are read off the data.
         random_state: makes the result repeatable, unless the clock cut the race short.
@@ -179,13 +203,7 @@ def auto_fit(
             warnings.simplefilter("ignore")  # of candidates that stop early, as they are meant to
             seen = ~x.isnan().all(1)
             race = Race(schema, x if seen.all() else x[seen], bounds or {}, budget, rng)
-            neural = networks(race.warp(True), len(x), bool(x.sum().isnan()))
-            with time_allowed(time_left() * (0.6 if not neural else 0.45 if race.warp(True).n_numbers else 0.15)):
-                race.search(lattices(race.warp(True), race.n_training), report)
-            if not race.entries:
-                raise race.failure or ValueError("No model gives every held-out row a finite score.")
-            with time_allowed(time_left() * (0.55 if race.warp(True).n_numbers else 0.93)):
-                race.train(neural, report)
-            model = _winner(race, report)
-    model._attributes["left_out"], model._fingerprint = left_out, fingerprint(x)
-    return model
+            _run(race, model, report)
+            winner = _winner(race, model is None, report)
+    winner._attributes["left_out"], winner._fingerprint = left_out, fingerprint(x)
+    return winner

@@ -28,6 +28,7 @@ _FOLD_CELLS_A_SECOND = 2500  # over all the folds
 _PASSES = 60  # of EM on the weights; stopping early keeps them spread out
 _WORTH_EXPLORING = 0.04  # of the weight
 _MOST_ENTRIES = 80
+_PROBES, _MOST_OPTIMISM = 400, 0.07  # rows, and nats a cell
 _LEAST_TRAINING = 1.0  # seconds
 
 
@@ -38,6 +39,7 @@ class Entry:
     scores: np.ndarray  # of the held-out rows, fold after fold
     fit_seconds: float  # for one fold
     score_seconds: float  # for one row
+    optimism: float  # how much better it scores its training rows
 
     @property
     def member(self) -> Any:
@@ -63,6 +65,7 @@ class Race:
         self.folds = [self.used[fold] for fold in dealt[: max(1, int(folds)) if n > 500 else 5]]
         self.n_held_out, self.n_training = sum(map(len, self.folds)), n - len(self.folds[0])
         self.warp: Callable[[bool], Warp] = cache(partial(Warp.fitted, schema, Rows(x, x.new_ones(len(x))), bounds))
+        self.cells_a_row = float((~x[self.used].isnan()).sum()) / n
         self.covariance = cache(self._covariance)
 
     def _training(self, fold: int | None) -> Tensor:
@@ -81,14 +84,17 @@ class Race:
 
     def fit(self, candidate: Candidate, fold: int | None, **options: Any) -> Any:
         """Without a fold, to all the rows."""
-        model = candidate.build(partial(self.covariance, fold, candidate.bend))
+        model, x = candidate.build(partial(self.covariance, fold, candidate.bend)), self._training(fold)
         own = {"random_state": int(self.rng.integers(2**31)), "progress": False}
         model.set_params(**own | options)
         if all(column.categories for column in self.schema.columns):
-            model = fit_cells(model, self.schema, self._training(fold))
+            model = fit_cells(model, self.schema, x)
         else:
             warped = Warped(model, bounds=self.bounds or None, bend=candidate.bend, **own)  # type: ignore[arg-type]
-            model = fit_cells(warped, self.schema, self._training(fold), warp=self.warp(candidate.bend))
+            y = None if candidate.by is None else x[:, candidate.by]
+            if y is not None:  # the race's sample may lack some values
+                model.set_params(n_components=max(2, len(y[~y.isnan()].unique())))
+            model = fit_cells(warped, self.schema, x, None, y, warp=self.warp(candidate.bend))
         model._calibration_rows = None  # the race's own held-out rows serve
         return model
 
@@ -111,32 +117,56 @@ class Race:
             scoring.append((time.perf_counter() - began) / len(rows))
         if not np.isfinite(found := np.concatenate(scores)).all():
             return None
-        self.entries.append(Entry(candidate, fits, found, float(np.median(fitting)), float(np.median(scoring))))
+        # The same rows, each under a fit that saw it and one that did not. With one fold they are different rows.
+        seen = (
+            self.x[self.folds[0][:_PROBES]] if len(fits) > 1 else self._training(0)[:: 1 + self.n_training // _PROBES]
+        )
+        optimism = (
+            float(fits[-1]._scores(fits[-1].params_, seen).mean())
+            - found[: len(seen) if len(fits) > 1 else None].mean()
+        )
+        seconds = float(np.median(fitting)), float(np.median(scoring))
+        self.entries.append(Entry(candidate, fits, found, *seconds, optimism))
         return self.entries[-1]
+
+    def memorising(self) -> np.ndarray:
+        """Which entries have learned rows by heart, well beyond the entry that predicts best.
+
+        Repeated rows can reward that. But a blend hands each training row to such a member, which fills its gaps badly,
+        hides it if it is an outlier, and gives it away in the saved file.
+        """
+        best = max(self.entries, key=lambda entry: entry.scores.mean())
+        return np.array([entry.optimism for entry in self.entries]) > best.optimism + _MOST_OPTIMISM * self.cells_a_row
+
+    def scores(self) -> np.ndarray:
+        """Shape (held-out rows, entries). An entry that memorises is put out of reach."""
+        scores = np.stack([entry.scores for entry in self.entries], 1)
+        return np.where(self.memorising(), scores.min(1, keepdims=True) - 100, scores)
 
     def weights(self, rows: Any = slice(None), among: Any = slice(None)) -> np.ndarray:
         """The blend of these entries that suits these held-out rows."""
-        return best_weights(np.stack([entry.scores for entry in self.entries], 1)[rows][:, among], _PASSES)
+        return best_weights(self.scores()[rows][:, among], _PASSES)
 
     def _seconds(self, entry: Entry) -> float:
         return entry.fit_seconds * len(self.folds) + entry.score_seconds * self.n_held_out
 
     def search(self, lattices: Sequence[Lattice], report: Callable[[Entry], None]) -> None:
         """Best first: next to whichever entry has the most weight in the blend. A family's best gets a little more."""
-        waiting = [(f, start) for f, lattice in enumerate(lattices) for start in dict.fromkeys(lattice.starts)]
-        tried, places = set(waiting), list[tuple[int, tuple]]()
+        waiting = [(f, start) for f, lattice in enumerate(lattices) for start in lattice.starts]
+        tried, places = set[str](), list[tuple[int, tuple]]()
         while len(self.entries) < _MOST_ENTRIES and (time_left() > 0 or not self.entries):
             if not (waiting := waiting or self._next(lattices, places, tried)):
                 return
-            tried.add(place := waiting.pop(0))
-            if entry := self.enter(lattices[place[0]].at(place[1])):
-                places.append(place)
+            family, point = waiting.pop(0)
+            if (candidate := lattices[family].at(point)).name not in tried and (entry := self.enter(candidate)):
+                places.append((family, point))
                 report(entry)
+            tried.add(candidate.name)
 
     def _next(self, lattices: Sequence[Lattice], places: list[tuple[int, tuple]], tried: set) -> list:
         if not self.entries:
             return []
-        means, families = np.array([entry.scores.mean() for entry in self.entries]), np.array([f for f, _ in places])
+        means, families = self.scores().mean(0), np.array([f for f, _ in places])
         promise = self.weights()
         for family in set(families):
             promise[np.where(families == family, means, -np.inf).argmax()] += (
@@ -146,7 +176,7 @@ class Race:
             if promise[i] > _WORTH_EXPLORING and 1.5 * self._seconds(self.entries[i]) < time_left():
                 family, point = places[i]
                 for near in lattices[family].neighbours(point):
-                    if (family, near) not in tried:
+                    if lattices[family].at(near).name not in tried:
                         return [(family, near)]
         return []
 
@@ -155,7 +185,7 @@ class Race:
         growth, kept = len(self.x) / self.n_training, 0.0
         for i, candidate in enumerate(candidates):
             each = 0.85 * (time_left() - kept) / (len(candidates) - i) ** 0.8 / (len(self.folds) + min(growth, 2))
-            if each >= _LEAST_TRAINING:
+            if each >= _LEAST_TRAINING or not self.entries:
                 with time_allowed(time_left() - kept):
                     if entry := self.enter(candidate, each):
                         kept += entry.fit_seconds * min(growth, 2)

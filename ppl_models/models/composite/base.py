@@ -18,7 +18,7 @@ from ppl_models.io.tables import as_table
 from ppl_models.kernels.grid import FEW_LEVELS, Grid
 from ppl_models.models.mixture import Mixture
 
-_DRAWS = ((0.3, 192), (0.05, 48), (0.002, 8))  # for a member whose share of a row is at least this
+_DRAWS = ((0.3, 128), (0.05, 24), (0.005, 4))  # for a member with at least this part of the largest share of a row
 _BLOCK_CELLS = 2**20
 _PLAUSIBLE = 0.3  # of the likeliest level's probability
 _STAND_IN_ROWS, _STAND_IN_STATES = 20_000, 32
@@ -38,9 +38,11 @@ def check_member(model: Any, name: str) -> None:
     )
 
 
-def fit_cells(model: Any, schema: Schema, x: Tensor, weights: np.ndarray | None = None, **more: Any) -> Any:
+def fit_cells(
+    model: Any, schema: Schema, x: Tensor, weights: np.ndarray | None = None, y: Any = None, **more: Any
+) -> Any:
     """Fit rows that are already encoded."""
-    return model._fit_cells(Given(as_table(x), None, weights), schema, x, **more)
+    return model._fit_cells(Given(as_table(x), None if y is None else as_table(y), weights), schema, x, **more)
 
 
 def dump_member(model: Estimator) -> tuple[str, Params]:

@@ -1,6 +1,6 @@
 """A weighted blend of fitted models: the mixture's story, with a whole model as each component."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -17,6 +17,8 @@ from ppl_models.inference.family import ConjugateFamily, Draws, Fit, Settings
 from ppl_models.inference.sampling import Request, sample_posterior
 from ppl_models.io.columns import Column, preview
 from ppl_models.io.schema import Schema
+from ppl_models.kernels import mixing
+from ppl_models.kernels.noise import uniform
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.composite.base import Part, StandIn, averaged, check_member, dump_member, restore_member
 from ppl_models.models.mixture import Mixed, MixtureModel
@@ -170,7 +172,7 @@ class Blend(MixtureModel):
     _kinds = ("real", "integer", "count", "categorical", "binary")
     _methods = ("em",)
     _uses_y = False
-    _has_bic = False
+    _has_bic = _plots_states = False
 
     def __init__(
         self,
@@ -224,6 +226,14 @@ class Blend(MixtureModel):
     def _keep_for_calibration(self, rows: Rows, given: Tensor) -> None:
         kept = rows.sample(anomaly.CALIBRATION_ROWS, self._rng)
         self._calibration_rows = kept._replace(x=kept.x.clone()), True
+
+    def _completions(self, x: Any, n: int, rng: np.random.Generator) -> Iterator[Tensor]:
+        """The members are weighed once for all the copies."""
+        gappy = x.isnan().any(1)
+        rows, shares = x[gappy].to(self._device), self._memberships(x[gappy]).T
+        for _ in range(n):
+            states = mixing.draw_states(shares, uniform((len(rows),), shares, rng)).to(self._device)
+            yield x.index_put((gappy,), self.family_.component.draw_gaps(self.params_, rows, states, rng).cpu())
 
     def _draws(self, given: Given, x: Tensor, request: Request, rng: np.random.Generator) -> Draws:
         """Of the weights, with the members held fixed."""

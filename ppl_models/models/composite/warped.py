@@ -42,6 +42,7 @@ from ppl_models.models.composite.base import (
 from ppl_models.models.composite.warping import Warp, type_columns
 from ppl_models.models.states import count_rows
 
+_INHERITED = ("random_state", "progress")  # options of the member that may have come from the warped model
 _LEAST_SPREAD_ROWS = 2**15  # that repeated rows may be spread over
 
 
@@ -116,7 +117,7 @@ class WarpedFamily(Family):
         return self.warp.to_data(latent).where(x.isnan(), x)
 
     def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:
-        starts = math.gcd(copies, 8, len(self.points))
+        starts = math.gcd(copies, 4 if self.warp.n_spread > 3 else 2, len(self.points))
         latent = self.latent_rows(params, x, starts, rng).flatten(end_dim=1)
         drawn = self.inner.gap_draws(params, latent, copies // starts, rng).reshape(len(x), copies, -1)
         return self.warp.fill(x, drawn)
@@ -172,6 +173,7 @@ class Warped(Estimator, Classifies):
 
     _kinds = ("real", "integer", "count", "categorical", "binary")
 
+    _uses_y = True
     family_: WarpedFamily
 
     def __init__(
@@ -201,7 +203,7 @@ class Warped(Estimator, Classifies):
         """Latent rows to fit. Each repeat of a row gets its own place within the cells."""
         if warp.n_spread:
             copies = (rows.weights * min(1.0, max(4 * rows.n, _LEAST_SPREAD_ROWS) / rows.total)).ceil().long()
-            rows = Rows(*(part.repeat_interleave(copies, 0) for part in (rows.x, rows.weights / copies)))
+            rows = rows._replace(weights=rows.weights / copies).take(torch.repeat_interleave(copies))
         latent = torch.empty_like(rows.x)
         for part in chunks(rows.n, rows.x.shape[1]):
             places = uniform(rows.x[part].shape, rows.x, rng).clamp(1e-12, 1 - 1e-12)
@@ -215,15 +217,22 @@ class Warped(Estimator, Classifies):
         require(not isinstance(self.model, Warped) and hasattr(self.model, "prior"), "model is already warped.")
         require(isinstance(self.bounds, Mapping | None), "bounds must be a dict from a column to (low, high).")
         device, member = checks.usable_device(self.device), clone(self.model)
-        rows = given.rows(x).merged()
+        labels, names = None, pd.Index([])
+        if given.y is not None and member._uses_y:
+            codes, names = pd.factorize(given.y.series(0))
+            labels = torch.from_numpy(np.where(codes < 0, np.nan, codes))
+        rows = given.rows(x, labels).merged()
         warp = (warp or Warp.fitted(schema, rows, self.bounds or {}, self.bend)).serving(member, device)
         member.set_params(device=self.device, progress=self.progress and member.progress)
         if member.random_state is None:
             member.set_params(random_state=int(rng.integers(2**31)))
         latent = self._spread(warp, rows := rows.to(device), rng).to("cpu")
-        fit_cells(member, warp.latent_schema, latent.x, latent.weights.numpy())
+        y = None if latent.labels is None else pd.Series(names).reindex(latent.labels.nan_to_num(-1).long().numpy())
+        fit_cells(member, warp.latent_schema, latent.x, latent.weights.numpy(), y)
         fit = Fit(member.params_, member.history_, True)
-        return Learned(self._family_of(member, warp), fit, {}), rows
+        return Learned(
+            self._family_of(member, warp), fit, {name: getattr(self.model, name) for name in _INHERITED}
+        ), rows
 
     def _adopt(self, schema: Schema, learned: Learned, rng: np.random.Generator) -> None:
         super()._adopt(schema, learned, rng)
@@ -342,7 +351,8 @@ class Warped(Estimator, Classifies):
     def _restore(cls, record: dict[str, Any], tensors: dict[str, Tensor], **options: Any) -> Any:
         member = restore_member(record["members"][0], tensors, "member", options.get("device", "cpu"))
         instance = super()._restore(record, tensors, **options, model=member)
-        instance.model = instance._fitted_options["model"] = clone(member)
+        inherited = {name: instance._attributes[name] for name in _INHERITED}
+        instance.model = instance._fitted_options["model"] = clone(member).set_params(**inherited)
         return instance
 
     def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> Family:

@@ -84,7 +84,7 @@ class Warp:
         sample, fields = rows.x[spread_picks(rows.weights.cumsum(0), np.full(size, 0.5))].numpy(), []
         for column, some, every in zip(schema.columns, sample.T, rows.x.numpy().T):
             if column.categories and column.kind != "binary":
-                fields.append([*UNBOUNDED, 0.0, 1.0, 0.0, 1.0])
+                fields.append([*UNBOUNDED, 0.0, 1.0, 0.0, 1e-4, -1.0, 1.0])
                 continue
             some, every = some[~np.isnan(some)], every[~np.isnan(every)]
             if column.categories:
@@ -165,7 +165,7 @@ class Warp:
     @cached_property
     def n_spread(self) -> int:
         """How many columns have cells that are wide in latent units."""
-        edges = torch.stack([self.bend.to_latent(self.grid.low_edge), -self.bend.to_latent(self.grid.high_edge)])
+        edges = torch.stack([self.bend.to_latent(self.grid.low_edge)[0], -self.bend.to_latent(self.grid.high_edge)[0]])
         return int((self.is_latent & ((self.grid.cell > 0) | (edges > -2.3).any(0))).sum())
 
     @property
@@ -194,7 +194,15 @@ class Warp:
         return grid.snap(bend.from_latent(z)).where(self.is_latent[columns], z + self._first[columns])
 
     def fill(self, x: Tensor, drawn: Tensor) -> Tensor:
-        """Copies of ``x`` with their gaps from the latent rows ``drawn`` (N, copies, D)."""
+        """Copies of ``x`` with their gaps from the latent rows ``drawn`` (N, copies, D), to be averaged.
+
+        A bent column is held near the range of the data, or one rare draw would decide its mean.
+        """
+        ends = (
+            end.where(self._is_bent, side * math.inf) + side
+            for side, end in ((-1, self.bend.bottom), (1, self.bend.top))
+        )
+        drawn = drawn.clamp(*ends)
         out, (rows, columns) = x[:, None].repeat(1, drawn.shape[1], 1), x.isnan().nonzero().T
         out[rows, :, columns] = self.to_data(drawn[rows, :, columns], columns[:, None])
         return out

@@ -1,0 +1,105 @@
+"""Finding the table among the rows of a text file or a worksheet: its header, and the rows that are not data."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from ppl_models.io.sheets.base import BLOCK_CELLS, Block
+from ppl_models.io.sheets.text import TextSheet, unguarded
+
+_HEAD_ROWS = 200
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt):?", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+")
+
+
+class Record(NamedTuple):
+    line: int
+    cells: Sequence[str]
+    raw: Any = None
+
+
+def _filled(record: Record) -> list[int]:
+    return [j for j, cell in enumerate(record.cells) if cell.strip()]
+
+
+class Laid(TextSheet):
+    """A format supplies ``records``. A block's source is every record that it covers, data or not."""
+
+    def records(self) -> Iterator[Record]:
+        raise NotImplementedError
+
+    def _find_header(self) -> None:
+        """The header is the first row that names nearly every column in use. Rows above it are titles."""
+        head = list(itertools.islice(filter(_filled, self.records()), _HEAD_ROWS))
+        if not head:
+            raise self.error("there is no table in it.")
+        used = Counter(j for record in head for j in _filled(record))
+        width = sum(count > min(2, len(head) // 4) for count in used.values())
+        rows = [record for record in head if not record.cells[0].startswith("# ")] or head
+        least = min(max(width - 1 - width // 5, 2), width)
+        wide = (row for row in rows if len(_filled(row)) >= least or (width == 2 and _filled(row) == [max(used)]))
+        self.header = header = next(wide, rows[0])
+        self.positions = sorted(
+            {*_filled(header), *(j for row in head if row.line > header.line for j in _filled(row))}
+        )
+        self.positions = [j for j in self.positions if j < len(header.cells)]
+        self.names = [unguarded(" ".join(header.cells[j].split())) or f"Unnamed: {j}" for j in self.positions]
+        numeric = [name for name in self.names if _NUMBER.fullmatch(name)]
+        counts_up = all(map(str.isdigit, numeric)) and all(int(a) < int(b) for a, b in itertools.pairwise(numeric))
+        if len(numeric) >= len(self.names) / 2 and not counts_up:
+            raise self.error("this looks like data. Put a row of column names above it.", header.line)
+        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise self.error(f"the header names {repeated[0]!r} twice. Give each column its own name.", header.line)
+
+    def _is_note(self, record: Record, after_gap: bool) -> bool:
+        """Words on a row of their own, such as a source or a comment."""
+        first = record.cells[0].strip()
+        apart = first[:1] == "#" or ((after_gap or len(record.cells) == 1) and bool(re.search("[ :]", first)))
+        return apart and len(self.names) > 1 and _filled(record) == [0]
+
+    def _data(self, records: list[Record], is_last: bool) -> list[Record]:
+        rows, after_gap, width = [], False, len(self.header.cells)
+        for record in records:
+            cells = record.cells
+            if len(cells) == width > 1 and cells[1].strip() and record.line > self.header.line:  # the usual row
+                filled = True
+            elif record.line <= self.header.line or not (filled := bool(_filled(record))):
+                after_gap = True
+                continue
+            elif self._is_note(record, after_gap):
+                continue
+            elif _filled(record)[-1] >= width:
+                raise self.error(
+                    f"it has {_filled(record)[-1] + 1} cells, but the header on {self.line} {self.header.line} has "
+                    f"{width}. Is a name missing, or a separator inside a cell that has no quotes?",
+                    record.line,
+                )
+            elif len(cells) != width:
+                record = record._replace(cells=[*cells, *[""] * width][:width])
+            if filled and cells != self.header.cells:
+                rows.append(record)
+            after_gap = False
+        if is_last and len(rows) > 1:
+            label = rows[-1].cells[j := _filled(rows[-1])[0]].strip()
+            if _TOTAL.fullmatch(label) and all(row.cells[j].strip() != label for row in rows[:-1]):
+                rows.pop()
+        return rows
+
+    def blocks(self) -> Iterator[Block]:
+        records, size = self.records(), max(_HEAD_ROWS + self.header.line, BLOCK_CELLS // len(self.header.cells))
+        ahead = list(itertools.islice(records, size))
+        while batch := ahead:
+            if len(ahead := list(itertools.islice(records, size))) < _HEAD_ROWS:  # the last rows are judged together
+                batch, ahead = batch + ahead, []
+            rows = self._data(batch, not ahead)
+            columns = list(zip(*(row.cells for row in rows))) or [()] * len(self.header.cells)
+            for j in set(range(len(columns))) - set(self.positions):
+                if stray := next((row for row in rows if row.cells[j].strip()), None):
+                    raise self.error(f"{stray.cells[j]!r} lies in a column that has no name.", stray.line)
+            cells = {name: pd.array(columns[j], "string[pyarrow]") for name, j in zip(self.names, self.positions)}
+            frame = pd.DataFrame(cells, pd.Index([row.line for row in rows], "int64"))
+            yield Block(pd.DataFrame({name: text.str.strip() for name, text in frame.items()}), batch)

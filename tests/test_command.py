@@ -1,0 +1,165 @@
+"""``ppl-models``, and its report."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import ppl_models as ppl
+from ppl_models.cli import main
+
+PENGUINS = ppl.datasets.load_penguins()
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ppl.Warped(ppl.Mixture(3, n_init=3), random_state=0).fit(PENGUINS).save("model.ppl")
+    PENGUINS.to_csv("data.csv", index=False)
+    return tmp_path
+
+
+def test_help_waits_for_no_large_library():
+    code = "import sys, ppl_models.cli; sys.exit(bool({'torch', 'pandas', 'numpy'} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_demo(tmp_path):
+    result = run("demo", "-o", tmp_path, "--time-budget", 3)
+    assert pd.read_csv(io.StringIO(result.stdout))["species"].tolist() == ["Gentoo"] * 5
+    assert "Filled 19 gaps." in result.stderr
+    filled = pd.read_csv(tmp_path / "filled.csv")
+    pd.testing.assert_frame_equal(filled.where(PENGUINS.notna()), PENGUINS, check_dtype=False)
+    assert (tmp_path / "penguins.html").read_text().count("<img") >= 3
+    assert pd.read_csv(tmp_path / "scores.csv")["p_value"].between(0, 1).all()
+
+
+@pytest.mark.parametrize("source", ["csv", "tsv", "xlsx", "parquet"])
+@pytest.mark.parametrize("target", ["csv", "xlsx", "parquet"])
+def test_every_format_gives_what_python_does(source, target, folder):
+    X, model = PENGUINS[:12].assign(id=[f"{i:03d}" for i in range(12)]).iloc[:, ::-1], ppl.load("model.ppl")
+    writers = {"xlsx": X.to_excel, "parquet": X.to_parquet, "tsv": lambda *a, **k: X.to_csv(*a, sep="\t", **k)}
+    writers.get(source, X.to_csv)(f"in.{source}", index=False)
+    readers = {"xlsx": lambda path: pd.read_excel(path, dtype={"id": str}), "parquet": pd.read_parquet}
+    read = readers.get(target, lambda path: pd.read_csv(path, dtype={"id": str}))
+    scores = X.assign(log_likelihood=model.score_samples(X), p_value=model.anomaly_pvalues(X))
+    for command, expected in {"impute": model.impute(X), "score": scores}.items():
+        assert run(command, "model.ppl", f"in.{source}", "-o", f"out.{target}").stdout == ""
+        pd.testing.assert_frame_equal(
+            read(f"out.{target}").convert_dtypes(), expected.convert_dtypes(), check_dtype=False
+        )
+
+
+def test_a_messy_file_gives_the_clean_files_model(folder):
+    X = PENGUINS.assign(ring=[f"{i:04d}" for i in range(344)], seen=pd.date_range("2007-11-01", periods=344))
+    X.to_csv("clean.csv", index=False)
+    text = X.to_csv(index=False, sep=";", decimal=",", na_rep=" n/a ", date_format="%d.%m.%Y")
+    (folder / "messy.csv").write_text("\ufeffPenguins\n\n" + text.replace("\nGentoo", "\n\nGentoo"))
+    for name in ("clean", "messy"):
+        result = run(
+            "fit",
+            f"{name}.csv",
+            "-o",
+            f"{name}.ppl",
+            "--model",
+            "gaussian",
+            "--no-report",
+            "--type",
+            "species=ignore",
+            "--type",
+            "island=ignore",
+        )
+        assert "'ring' (an identifier or free text); 'seen' (a date)" in result.stderr
+    np.testing.assert_array_equal(*(ppl.load(f"{name}.ppl").score_samples(X) for name in ("clean", "messy")))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("impute model.ppl data.csv -o data.csv", "also an input"),
+        ("impute model.ppl data.csv -o link.csv", "also an input"),
+        ("fit data.csv -o ./data.csv", "also an input"),
+        ("fit data.csv -o same.html", "another output"),
+        ("fit data.csv -o absent/model.ppl", "does not exist"),
+        ("fit data.csv", "Missing option"),
+        ("fit data.csv -o new.ppl --type weight=real", "no column 'weight'"),
+        ("fit data.csv -o new.ppl --model forest", "no model 'forest'"),
+        ("impute model.ppl new.csv -o kept.csv", "line 3: column 'island' holds 'Anvers'"),
+        ("score model.ppl narrow.csv -o kept.csv", "no column 'sex'"),
+        ("score data.csv data.csv", "not a model"),
+        ("score model.ppl absent.csv", "no file at absent.csv"),
+        ("sample model.ppl --given species=Emperor -o kept.csv", "no category 'Emperor'"),
+        ("sample model.ppl -o rows.json", "not .json"),
+        ("query model.ppl", "not a network"),
+        ("nonsense", "No such command"),
+    ],
+)
+def test_an_error_is_one_line_and_loses_nothing(arguments, message, folder):
+    PENGUINS.assign(island=PENGUINS["island"].mask(PENGUINS.index == 1, "Anvers")).to_csv("new.csv", index=False)
+    PENGUINS.drop(columns="sex").to_csv("narrow.csv", index=False)
+    (folder / "kept.csv").write_text("kept")
+    os.link("data.csv", "link.csv")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    result = run(*arguments.split())
+    assert result.exit_code
+    assert message in result.stderr.splitlines()[-1]
+    assert len([line for line in result.stderr.splitlines() if not line.startswith("Read ")]) == 1
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_query_is_bayes_rule(folder):
+    states = {"rain": ["no", "yes"], "wet": ["dry", "a=b"]}
+    tables = {"rain": [0.8, 0.2], "wet": [[0.9, 0.1], [0.1, 0.9]]}
+    net = ppl.BayesianNetwork.from_params([("rain", "wet")], tables, states)
+    net.write("net.bif")
+    net.save("net.ppl")
+    for path in ("net.bif", "net.ppl"):
+        found = pd.read_csv(io.StringIO(run("query", path, "rain", "--given", "wet=a=b").stdout))
+        assert found.to_numpy().tolist() == [
+            ["rain", "no", pytest.approx(8 / 26)],
+            ["rain", "yes", pytest.approx(18 / 26)],
+        ]
+
+
+def test_a_label_never_becomes_a_formula(folder):
+    ppl.Categorical.from_params([[1.0]], columns=["@name"], categories=[["=1+1"]]).save("odd.ppl")
+    assert run("sample", "odd.ppl", "-n", 1).stdout.split() == ["'@name", "'=1+1"]
+    run("sample", "odd.ppl", "-n", 1, "-o", "odd.xlsx")
+    cell = openpyxl.load_workbook("odd.xlsx").active["A2"]
+    assert (cell.value, cell.data_type) == ("=1+1", "s")
+    run("sample", "odd.ppl", "-n", 1, "-o", "odd.csv")
+    assert pd.read_csv(io.StringIO(run("score", "odd.ppl", "odd.csv").stdout))["log_likelihood"].tolist() == [0]
+
+
+HOSTILE = ["<script>document.title='x'</script>", "<img src=x onerror=\"document.title='x'\">", r"$\bad{$", "a&amp;b"]
+
+
+@pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium and its driver")
+def test_the_report_in_a_browser_shows_hostile_names_as_text(tmp_path):
+    from selenium import webdriver
+
+    X = PENGUINS[["species", "bill_length_mm", "body_mass_g", "sex"]].set_axis(HOSTILE, axis=1)
+    X.replace({"Adelie": "</td><b>", "male": "_$"}).to_csv(tmp_path / "<i>.csv", index=False)
+    assert run("fit", tmp_path / "<i>.csv", "-o", tmp_path / "m.ppl", "--time-budget", 2).exit_code == 0
+    options = webdriver.ChromeOptions()
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "disable-sync", *["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        browser.get((tmp_path / "m.html").as_uri())
+        assert browser.title == "A model of <i>.csv"
+        assert not browser.find_elements("css selector", "script, b, i, img:not([src^='data:image/png'])")
+        assert browser.execute_script("return [...document.images].every(image => image.naturalWidth > 0)")
+        assert all(name in browser.find_element("tag name", "body").text for name in [*HOSTILE, "</td><b>"])
+        assert len(browser.find_elements("tag name", "h2")) == 6
