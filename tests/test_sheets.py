@@ -35,7 +35,8 @@ VARIANTS = {
     "padding": CLEAN.replace(",", " , "),
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "gaps": CLEAN.replace("dog,,Mild,", "dog,None,Mild,N/A").replace("25,,", "25,?,"),
-    "case": CLEAN.replace("009,cat", "009,CAT"),
+    "case": CLEAN.replace("009,cat", "009,CAT."),
+    "accounts": CLEAN.replace("-4", "4-"),
     "footer": CLEAN + "Total,,1201.75,,-1\n\nSource: the clinic\n",
     "no last newline": CLEAN.rstrip(),
 }
@@ -132,7 +133,7 @@ def test_a_workbook_keeps_its_other_cells_and_sheets(tmp_path):
     for row in [["Pets"], [], [*EXPECTED, "twice"], *([*row, "=C4*2"] for row in zip(*EXPECTED.values()))]:
         book.active.append(row)
     book.active["C5"].number_format = "0.000"
-    book.create_sheet("notes")["A1"] = "kept"
+    book.create_sheet("notes").append(["kept", "too"])
     book.save(tmp_path / "pets.xlsx")
     with pytest.raises(ValueError, match=r"'notes'.*--sheet"):
         open_sheet(tmp_path / "pets.xlsx")

@@ -11,7 +11,7 @@ from torch import Tensor
 from ppl_models.io.columns import LARGEST, Column
 from ppl_models.kernels import diagonal
 from ppl_models.kernels.chunks import chunks, sum_chunks
-from ppl_models.kernels.rows import Rows, spread_picks
+from ppl_models.kernels.rows import Rows
 
 _SAMPLE = 2048
 
@@ -62,7 +62,7 @@ def measure(rows: Rows, names: Sequence) -> Scales:
     """Weights count as repeats. Order statistics come from an even sample, the mean and sd from every row."""
     d = rows.x.shape[1]
     size = min(_SAMPLE, max(rows.n, round(rows.total)))
-    picks = spread_picks(rows.weights.cumsum(0), np.random.default_rng(0).random(size))
+    picks = rows.picks(np.random.default_rng(0).random(size))
     sample = np.sort(rows.x[picks].T.contiguous().cpu().numpy())
     origin, local, grain = np.zeros(d), np.full(d, np.inf), np.zeros(d)
     for j, values in enumerate(sample):

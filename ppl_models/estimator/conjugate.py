@@ -23,6 +23,8 @@ from ppl_models.kernels.rows import Rows
 class ConjugateEstimator(StoryEstimator):
     """A model supplies ``_kinds``, and either ``_family`` or the two methods that call it."""
 
+    _takes_partitions = True
+
     _: KW_ONLY
     guide: Any = None
 

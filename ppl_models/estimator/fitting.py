@@ -18,15 +18,18 @@ from torch import Tensor
 
 from ppl_models.estimator import checks
 from ppl_models.estimator.anomaly import CALIBRATION_ROWS, Calibration
+from ppl_models.estimator.partitioned import partitions_of, surveyed
 from ppl_models.inference.family import Family, Fit, Settings
 from ppl_models.inference.runtime import make_rng
 from ppl_models.io.columns import Column
 from ppl_models.io.detect import detect_schema, empty_column
+from ppl_models.io.partitions import Partitions
 from ppl_models.io.schema import Schema, encode
 from ppl_models.io.tables import Table, as_table, take_rows
 from ppl_models.kernels.chunks import fill_chunks
-from ppl_models.kernels.rows import Rows
+from ppl_models.kernels.rows import Rows, unit_weights
 from ppl_models.kernels.sequences import SequenceRows, Sequences
+from ppl_models.kernels.spread import Spread
 
 _ROWS_PER_PARAMETER = 20  # with this many, training rows score like new ones
 
@@ -44,15 +47,15 @@ class Given(NamedTuple):
     weights: np.ndarray | None
 
     def rows(self, x: Tensor | Sequences, labels: Tensor | None = None) -> Rows:
-        weights = torch.from_numpy(np.ones(len(x)) if self.weights is None else self.weights)
-        return (
-            SequenceRows(replace(x, states=labels), weights) if isinstance(x, Sequences) else Rows(x, weights, labels)
-        )
+        weights = unit_weights(len(x)) if self.weights is None else torch.from_numpy(self.weights)
+        if isinstance(x, Sequences):
+            return SequenceRows(replace(x, states=labels), weights)
+        return SequenceRows(x, weights) if getattr(x, "lengths", None) is not None else Rows(x, weights, labels)
 
 
 def fingerprint(x: Tensor) -> int:
     """A checksum of the first rows, by which ``compare`` knows the table that a model was fitted to."""
-    return zlib.crc32(x[:16].numpy().tobytes())
+    return zlib.crc32(x[torch.arange(min(16, x.shape[0]))].numpy(force=True).tobytes())
 
 
 class Learned(NamedTuple):
@@ -69,6 +72,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
     _kinds: ClassVar[Any]  # the column types that the model takes
     _methods: ClassVar[tuple] = ("em", "svi")
     _uses_y: ClassVar[bool] = False
+    _takes_partitions: ClassVar[bool] = False
     _sizes_batches: ClassVar[bool] = False  # whether ``batch_size`` may be None
 
     _: KW_ONLY
@@ -138,12 +142,28 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         """Fit the model to the rows of ``X``. If it fails, the model stays as it was.
 
         Args:
-            X: a pandas or Polars frame, an array or a tensor. NaN, None and NA are gaps.
+            X: a pandas or Polars frame, an array or a tensor; for EM, also a memory map or a Dask collection.
+                NaN, None and NA are gaps.
             y: for a mixture, each row's component, with gaps where it is unknown; for a ``PyroModel``, its second
                 argument. Other models ignore it.
             sample_weight: how many times each row counts.
         """
+        if (parts := self._partitions(X, y, sample_weight)) is not None:
+            table, schema, x = surveyed(clone(self), parts)
+            return self._fit_cells(Given(table, None, None), schema, x)
         return self._fit(self._given(self._training_table(X), y, sample_weight))
+
+    def _partitions(self, X: Any, y: Any, sample_weight: Any) -> Partitions | None:
+        """``X`` in parts, if it is to be fitted so."""
+        is_plain = (y is None or not self._uses_y) and sample_weight is None and self.method != "svi"
+        return partitions_of(X, self._takes_partitions and is_plain, self._kinds == ("real",))
+
+    def _partition_table(self, part: Any) -> Table:
+        return self._table(part)
+
+    def _surveyed_table(self, rows: Table, first: Table) -> Table:
+        """The rows of a survey, as ``_learn`` takes them. ``first`` is the start of the data."""
+        return rows
 
     def _training_table(self, X: Any) -> Table:
         return self._table(X)
@@ -162,9 +182,10 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
                 raise empty_column(schema.columns[j].name)
         return self._fit_cells(given, schema, x, **more)
 
-    def _fit_cells(self, given: Given, schema: Schema, x: Tensor, **more: Any) -> Self:
+    def _fit_cells(self, given: Given, schema: Schema, x: Any, **more: Any) -> Self:
         settings, rng, began = self._settings(), make_rng(self.random_state), time.perf_counter()
-        learned, rows = self._learn(given, schema, self._grouped(given.table, x), settings, rng, **more)
+        cells: Any = x if isinstance(x, Spread) else self._grouped(given.table, x)
+        learned, rows = self._learn(given, schema, cells, settings, rng, **more)
         self._adopt(schema, learned, rng)
         self._keep_for_calibration(rows, x)
         self._fingerprint, self._seconds = fingerprint(x), time.perf_counter() - began
@@ -203,7 +224,8 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         """Keep what ``anomaly_pvalues`` will need: a sample if training rows score like new ones, else every row."""
         plenty = rows.total >= max(CALIBRATION_ROWS, _ROWS_PER_PARAMETER * self.n_parameters_)
         plenty &= self.schema_.is_discrete or rows.n >= _ROWS_PER_PARAMETER * self.n_parameters_
-        kept = rows.sample(CALIBRATION_ROWS, self._rng) if plenty else rows
+        kept = rows.pilot() if isinstance(rows.x, Spread) else rows
+        kept = kept.sample(CALIBRATION_ROWS, self._rng) if plenty else kept._replace(weights=kept.weights.contiguous())
         self._calibration_rows = (
             kept._replace(x=torch.from_numpy(given.numpy().copy())) if kept.x is given else kept,
             plenty,

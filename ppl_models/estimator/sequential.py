@@ -16,11 +16,13 @@ from ppl_models.components.base import Params, require
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.conjugate import ConjugateEstimator
 from ppl_models.estimator.fitting import Given, Learned
+from ppl_models.estimator.partitioned import total_score
 from ppl_models.estimator.posterior import MOST_REPLICATED, in_units
 from ppl_models.inference.export import Variable
 from ppl_models.inference.family import Settings, select
 from ppl_models.inference.runtime import make_rng
 from ppl_models.inference.sequence_family import SequenceFamily
+from ppl_models.io.partitions import Distributed, Partitions, is_dask
 from ppl_models.io.schema import Schema
 from ppl_models.io.sequences import SequenceTable, as_sequences, is_nested_rows
 from ppl_models.io.tables import Table, as_table, take_rows
@@ -41,6 +43,7 @@ def is_text(schema: Schema) -> bool:
 class SequenceModel(ConjugateEstimator):
     """``X`` is one sequence or a list of them. A result has one part for each, and a score is one number for each."""
 
+    _has_rows = False
     _one_column: ClassVar[bool] = False  # whether a step is one value
 
     def _divisible(self) -> bool:
@@ -84,6 +87,26 @@ class SequenceModel(ConjugateEstimator):
             X = as_table(X).source
         one_column = self._one_column and (self._attributes.get("stacked") or getattr(X, "shape", ())[1:] != (1,))
         return as_sequences(X, bool(one_column), tokens=not self._attributes.get("text"))
+
+    def _check_divisible(self, X: Any) -> None:
+        require(
+            not hasattr(X, "ndim") or (hasattr(X, "rechunk") and X.ndim == 3 - self._one_column),
+            "One sequence cannot be cut into partitions. Pass a Dask bag of sequences, or an array that stacks them.",
+        )
+
+    def _partitions(self, X: Any, y: Any, sample_weight: Any) -> Partitions | None:
+        if not is_dask(X):
+            return None
+        self._check_divisible(X)
+        return super()._partitions(X, y, sample_weight)
+
+    def _partition_table(self, part: Any) -> SequenceTable:
+        return as_sequences(part, self._one_column, tokens=False)
+
+    def _surveyed_table(self, rows: Table, first: Table) -> SequenceTable:
+        table = SequenceTable([rows._out(rows.source)], is_list=True)
+        table.is_text = getattr(first, "is_text", False)
+        return table
 
     def _grouped(self, table: Table, cells: Tensor) -> Sequences:
         assert isinstance(table, SequenceTable)
@@ -131,6 +154,9 @@ class SequenceModel(ConjugateEstimator):
         return function(x.to(self._device), slice(0, len(x))).cpu()
 
     def _total(self, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
+        if is_dask(X) and sample_weight is None:
+            self._check_divisible(X)
+            return total_score(self, Distributed(X))
         scores = self.score_samples(X)
         weights = checks.row_weights(sample_weight, len(scores))
         weights = np.ones(len(scores)) if weights is None else weights

@@ -43,7 +43,9 @@ class StoryEstimator(Estimator):
         raise NotImplementedError
 
     def _family_for(self, schema: Schema, rows: Rows) -> Any:
-        return self._family(schema.columns, rows.x.device, lambda weak: checks.override_prior(weak(rows), self.prior))
+        return self._family(
+            schema.columns, rows.x.device, lambda weak: checks.override_prior(weak(rows.pilot()), self.prior)
+        )
 
     def _saved_family(self, schema: Schema, tensors: Params) -> Any:
         return self._family(schema.columns, checks.usable_device(self.device), lambda _: group(tensors, "prior"))

@@ -18,11 +18,21 @@ from ppl_models.inference.checkpoint import Checkpoint
 from ppl_models.inference.epochs import Budget, Epochs, Learner
 from ppl_models.inference.family import Fit, Settings
 from ppl_models.inference.runtime import isolated, time_left
+from ppl_models.inference.team import Team
 from ppl_models.io.schema import Schema
-from ppl_models.kernels.rows import Rows, spread_picks
+from ppl_models.kernels.rows import Rows
 
 _MOST_VALIDATION_ROWS = 5000
-_FREE_OPTIONS = ("max_iter", "tol", "time_limit", "checkpoint", "progress", "device", "random_state")  # on resuming
+_FREE_OPTIONS = (
+    "max_iter",
+    "tol",
+    "time_limit",
+    "checkpoint",
+    "progress",
+    "device",
+    "random_state",
+    "distributed",
+)  # on resuming
 
 
 @dataclass(eq=False, repr=False)
@@ -74,7 +84,7 @@ class TrainedEstimator(Estimator):
         size = min(int(share * rows.total), _MOST_VALIDATION_ROWS)
         if not size:
             return rows, rows.sample(_MOST_VALIDATION_ROWS, rng)
-        picks = spread_picks(rows.weights.cumsum(0), rng.random(size))
+        picks = rows.picks(rng.random(size))
         index, repeats = picks.unique_consecutive(return_counts=True)
         return rows.without(picks), rows.take(index)._replace(weights=repeats.double())
 
@@ -94,8 +104,12 @@ class TrainedEstimator(Estimator):
         data = [self._rows(given, x, design).merged()]
         if held is not None:
             data.append(self._rows(held, self._encoded(held, schema), design))
-        checkpoint = Checkpoint(self.checkpoint, data, type(self).__name__ + self._job(), rng)
-        rng = np.random.default_rng(checkpoint.seed)
+        team = Team(getattr(self, "distributed", False), device)
+        checkpoint = Checkpoint(self.checkpoint, data, type(self).__name__ + self._job(), rng, team)
+        rng, settings = (
+            np.random.default_rng(checkpoint.seed),
+            settings._replace(progress=settings.progress and not team.rank),
+        )
         family = self._new_family(schema, design, data[0].to(device))
         rows, validation = (part.to(device) for part in (self._split(data[0], rng) if held is None else data))
         settings = settings._replace(batch_size=settings.batch_size or int(np.clip(rows.total / 12, 16, 100)))
@@ -105,7 +119,7 @@ class TrainedEstimator(Estimator):
             learner.learning_rate = checks.positive(self.learning_rate, "learning_rate")
         if not learner.weights:
             return Learned(family, Fit({}, np.empty(0), True), {}), validation
-        fit = (course := Epochs(learner, rows, validation, Budget(settings, deadline, checkpoint))).run()
+        fit = (course := Epochs(learner, rows, validation, Budget(settings, deadline, checkpoint, team))).run()
         attributes = {"design": design, "stopped": course.stopped, "best_epoch": course.at.best_epoch}
         attributes["held_out"] = held is not None or rows.total < data[0].total
         return Learned(family, fit, attributes | self._review(family, fit, validation)), validation

@@ -13,15 +13,19 @@ from torch import Tensor
 from ppl_models.components.base import Params, as_parameter, require
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import Fittable
+from ppl_models.estimator.partitioned import by_partition, scoring_blocks, total_score
 from ppl_models.inference.family import check_possible
 from ppl_models.inference.runtime import make_rng
+from ppl_models.io.partitions import Distributed, is_dask
 from ppl_models.io.tables import Table, as_table
-from ppl_models.kernels.rows import Rows, spread_picks
+from ppl_models.kernels.rows import Rows
 
 _FOLDS = 10
 
 
 class RowVerbs(Fittable):
+    _has_rows = True  # that are independent, so that a table can be cut anywhere
+
     def _generator(self, random_state: Any) -> np.random.Generator:
         self._check_fitted()
         return self._rng if random_state is None else make_rng(random_state)
@@ -33,17 +37,28 @@ class RowVerbs(Fittable):
     def _scores(self, params: Params, x: Any) -> Tensor:
         return self._by_chunk(x, (), lambda rows, _: self.family_.log_prob(params, rows))
 
+    @by_partition
     def score_samples(self, X: Any, y: Any = None) -> np.ndarray:
         """log p(observed cells) of each row, in nats and in the data's own units. A row of gaps scores 0.
 
         Only a conditional model reads ``y``.
         """
+        if y is None and self._has_rows and (blocks := scoring_blocks(X)):
+            out, done = np.empty(len(X)), 0
+            for part in map(blocks.read, range(blocks.count)):
+                out[done : (done := done + len(part))] = self._scores(self.params_, self._observe(part, None)).numpy()
+            return out
         x = self._observe(X, y)
         return self._scores(self.params_, x).numpy()
+
+    def _check_divisible(self, X: Any) -> None:
+        """Refuse a Dask collection whose partitions cannot be read one by one."""
 
     def _total(self, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
         """The log-likelihood, and the number of rows."""
         self._check_fitted()
+        if y is None and sample_weight is None and (parts := Distributed(X) if is_dask(X) else scoring_blocks(X)):
+            return total_score(self, parts)
         table, labels, weights = self._given(X, y, sample_weight)
         scores = self.score_samples(table, labels)
         return (float(scores.sum()), table.n) if weights is None else (float((scores * weights).sum()), weights.sum())
@@ -101,6 +116,7 @@ class RowVerbs(Fittable):
             row[0, j] = self.schema_.columns[j].encode(pd.Series([value]))[0]
         return row
 
+    @by_partition
     def impute(self, X: Any, n_draws: int | None = None, random_state: Any = None) -> Any:
         """A copy of ``X`` with each gap at its conditional mean, or its mode if it is a category.
 
@@ -117,6 +133,7 @@ class RowVerbs(Fittable):
     def _completions(self, x: Any, n: int, rng: np.random.Generator) -> Iterator[Tensor]:
         return (self._draw_gaps(x, rng) for _ in range(n))
 
+    @by_partition
     def denoise(self, X: Any, noise: Any) -> Any:
         """The expected clean rows behind ``X``, if the model describes clean rows. Gaps are filled too.
 
@@ -199,7 +216,7 @@ class RowVerbs(Fittable):
             return
         rows, plenty = kept
         size = min(anomaly.CALIBRATION_ROWS, round(rows.total))
-        picks = spread_picks(rows.weights.cumsum(0), rng.random(size))
+        picks = rows.picks(rng.random(size))
         if plenty or size < 2:
             yield self._scorer(self.params_), rows.x[picks].cpu()
             return
@@ -239,6 +256,7 @@ class RowVerbs(Fittable):
             return {}
         return {"calibration": {name: part for name, part in self._calibrated()._asdict().items() if part is not None}}
 
+    @by_partition
     def anomaly_pvalues(self, X: Any) -> np.ndarray:
         """For each row, an estimate of how often an ordinary new row is as unlikely.
 
@@ -256,10 +274,12 @@ class RowVerbs(Fittable):
 class Classifies(RowVerbs):
     """For a model with no one hidden state, in which Bayes' rule can still tell any categorical column."""
 
+    @by_partition
     def predict_proba(self, X: Any, target: Any = None) -> Any:
         """The probability of each category of the column ``target``, given the other observed cells."""
         return self._predict_target_proba(X, target)
 
+    @by_partition
     def predict(self, X: Any, target: Any = None) -> Any:
         """The most probable category of the column ``target``, given the other observed cells."""
         return self._predict_target(X, target)

@@ -7,6 +7,7 @@ A leap that would lower the objective is undone.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class _Pass(NamedTuple):
 
 def _step(family: ConjugateFamily, params: Params, rows: Rows, total: float) -> _Pass:
     def run(batch: Params) -> tuple[Any, Params]:
-        sums = family.expect(batch, rows)
+        sums = rows.summed(partial(family.expect, batch))
         return sums["log_likelihood"] + family.log_prior(batch), family.maximise(batch, sums)
 
     n = count(params)
@@ -165,7 +166,7 @@ def _best(fits: Iterator[Fit]) -> Fit:
 
 def search_rows(rows: Rows, rng: np.random.Generator) -> Rows:
     """The rows on which restarts compete."""
-    return rows.sample(_SEARCH_ROWS, rng) if rows.steps > 2 * _SEARCH_ROWS else rows
+    return rows.pilot().sample(_SEARCH_ROWS, rng) if rows.steps > 2 * _SEARCH_ROWS else rows
 
 
 def count_restarts(family: ConjugateFamily, rows: Rows, n_init: int | None) -> int:
@@ -198,7 +199,7 @@ def _race(family: ConjugateFamily, rows: Rows, n: int, settings: Settings, rng: 
     batches = [range(n)[batch] for batch in split(n, -(-n * family.size // _BATCH_NUMBERS))]
     with progress_bar("EM", None if settings.tol else settings.max_iter * len(batches), settings.progress) as bar:
         for numbers in batches:
-            yield from _Climb(family, rows, settings, bar).run(family.starts(rows, numbers, rng))
+            yield from _Climb(family, rows, settings, bar).run(family.starts(rows.pilot(), numbers, rng))
 
 
 def fit_em(family: ConjugateFamily, rows: Rows, settings: Settings, rng: np.random.Generator) -> Fit:

@@ -18,8 +18,9 @@ from ppl_models.components.base import Params
 from ppl_models.inference.checkpoint import Checkpoint
 from ppl_models.inference.family import Fit, Settings
 from ppl_models.inference.runtime import isolated, progress_bar
+from ppl_models.inference.team import Team
 from ppl_models.inference.trainer import Course, Optimiser, descend
-from ppl_models.kernels.rows import Rows, spread_picks
+from ppl_models.kernels.rows import Rows
 
 _CUT, _CUTS = 0.3, 3
 _AVERAGE_EVERY = 8  # steps
@@ -46,6 +47,10 @@ class Learner(ABC):
     def validate(self, weights: Params, x: Tensor, rng: np.random.Generator) -> Tensor:
         """A score for each row; higher is better."""
 
+    def join(self, team: Team) -> None:
+        """Share each batch among these processes."""
+        raise NotImplementedError
+
     def params(self, weights: Params) -> Params:
         """The family's parameters, if training moves in other coordinates."""
         return weights
@@ -55,6 +60,7 @@ class Budget(NamedTuple):
     settings: Settings
     deadline: float  # on ``time.monotonic``
     checkpoint: Checkpoint
+    team: Team
 
 
 @dataclass
@@ -79,14 +85,16 @@ class Epochs(Course):
 
     def __init__(self, learner: Learner, rows: Rows, validation: Rows, budget: Budget) -> None:
         self.learner, self.rows, self.validation = learner, rows, validation
-        self.settings, self.deadline, self.checkpoint = budget
+        self.settings, self.deadline, self.checkpoint, self.team = budget
         self.length = max(1, min(round(rows.total), max(rows.n, _LONGEST_EPOCH)))
         self.steps_an_epoch = -(-self.length // self.settings.batch_size)
         leaves = [(leaf, learner.learning_rate) for leaf in learner.weights.values() if leaf.requires_grad]
         self.optimiser = Optimiser(leaves, learner.weight_decay, learner.clip)
         self.average, self.best, self.at = _copy(learner.weights), _copy(learner.weights), _Progress()
         self.began = self.saved = time.monotonic()
-        self.stopped = ""
+        self.stopped, self.spent = "", 0.0  # the share of the time
+        if self.team.size > 1:
+            learner.join(self.team)
         self._resume()
 
     def _groups(self) -> dict[str, Params]:
@@ -119,7 +127,7 @@ class Epochs(Course):
         """It warms up, is cut at plateaus, and falls to zero over the second half of the epochs or the time."""
         used = max(
             self.at.steps / (self.steps_an_epoch * self.settings.max_iter),
-            (time.monotonic() - self.began) / max(self.deadline - self.began, 1e-9),
+            self.spent,
         )
         return min(_CUT**self.at.cuts, max(2 * (1 - used), 0.0), (self.at.steps + 1) / 20)
 
@@ -127,7 +135,9 @@ class Epochs(Course):
         self.at.steps += 1
         if self.at.steps % _AVERAGE_EVERY == 0:
             self._average()
-        return time.monotonic() > self.deadline
+        if self.deadline < math.inf:
+            self.spent = self.team.first((time.monotonic() - self.began) / max(self.deadline - self.began, 1e-9))
+        return self.spent > 1
 
     def _average(self) -> None:
         """The average looks back over a twentieth of the steps so far."""
@@ -136,7 +146,7 @@ class Epochs(Course):
             torch._foreach_lerp_(list(self.average.values()), list(self.learner.weights.values()), share)
 
     def _batches(self, rng: np.random.Generator) -> Iterator[Tensor]:
-        picks = spread_picks(self.rows.weights.cumsum(0), rng.random(self.length))
+        picks = self.rows.picks(rng.random(self.length))
         yield from picks[torch.from_numpy(rng.permutation(self.length))].tensor_split(self.steps_an_epoch)
 
     def _judge(self) -> None:
@@ -146,7 +156,7 @@ class Epochs(Course):
             self._average()
         with isolated(rng, rows.x.device), torch.no_grad():
             scores = self.learner.validate(self.average, rows.x, rng).double()
-        score = float((scores @ rows.weights / rows.total).nan_to_num(-math.inf, -math.inf, -math.inf))
+        score = self.team.first(float((scores @ rows.weights / rows.total).nan_to_num(-math.inf, -math.inf, -math.inf)))
         warming = not self.learner.is_ready and score > -math.inf
         at.history.append(score)
         if score > (at.history[at.best_epoch - 1] if at.best_epoch else -math.inf) or warming:
@@ -167,7 +177,7 @@ class Epochs(Course):
                 self._batches(rng),
                 self,
             )
-        is_last = len(self.at.history) + 1 == self.settings.max_iter or time.monotonic() > self.deadline
+        is_last = len(self.at.history) + 1 == self.settings.max_iter or self.spent > 1
         if is_last or not self.at.history or self.at.steps - self.at.judged >= self.learner.judged_every:
             self._judge()
         else:
@@ -179,7 +189,7 @@ class Epochs(Course):
             self._epoch()
             bar.set_postfix(validation=f"{self.at.history[-1]:.3f}", refresh=False)
             bar.update()
-            if time.monotonic() > self.deadline and (self.at.cuts < _CUTS or not self.settings.tol):
+            if self.spent > 1 and (self.at.cuts < _CUTS or not self.settings.tol):
                 self.stopped = "within time_limit. It keeps its best epoch so far."
                 return
             if time.monotonic() > self.saved + _CHECKPOINT_SECONDS:

@@ -27,6 +27,7 @@ _ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|index|key|no|number))$|[a-z]I[dD]$|^U
 class NotAVariable(ValueError):
     """A column that is better left out, for a ``reason`` that says what it holds."""
 
+    column: Any
     reason: str
 
 
@@ -35,7 +36,7 @@ def _refuse(name: Any, what: str, instead: str = "") -> NotAVariable:
         f"Column {name!r} looks like {what}, not a variable. Drop it, leave it out with "
         f"column_types={{{name!r}: 'ignore'}}, or {instead or 'convert it to a number such as days since a start'}."
     )
-    error.reason = what
+    error.column, error.reason = name, what
     return error
 
 

@@ -25,7 +25,7 @@ def is_nested_rows(X: Any) -> bool:
     return is_nested and bool(X) and np.ndim(X[0][0]) == 0
 
 
-def _joined(pieces: Sequence) -> Table:
+def joined(pieces: Sequence) -> Table:
     """The steps of all the pieces."""
     if len(pieces) > 1 and all(isinstance(piece, str) for piece in pieces):
         pieces = ["".join(pieces)]
@@ -74,7 +74,7 @@ class SequenceTable(Table):
         if not self.lengths.all():
             raise ValueError(f"Sequence {self.lengths.argmin()} is empty. A sequence needs at least one step.")
         self.is_text = any(isinstance(piece, str) for piece in pieces)
-        self.steps = steps = _joined(pieces if stacked is None else [np.reshape(pieces, (-1, *np.shape(pieces)[2:]))])
+        self.steps = steps = joined(pieces if stacked is None else [np.reshape(pieces, (-1, *np.shape(pieces)[2:]))])
         self.n, self.width, self.flat, self.names, self.dtypes = (
             steps.n,
             steps.width,

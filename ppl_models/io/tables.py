@@ -11,6 +11,7 @@ import scipy.sparse
 import torch
 
 from ppl_models.io.columns import Column, preview
+from ppl_models.io.partitions import is_dask
 
 _dtype_name = cache(str)  # NumPy takes microseconds to spell a dtype
 
@@ -288,6 +289,10 @@ def as_table(X: Any) -> Table:
         return PolarsTable(X if len(X.shape) == 2 else X.to_frame(), len(X.shape) == 1)
     if isinstance(X, torch.Tensor):
         return TensorTable(X)
+    if is_dask(X):
+        raise TypeError(
+            "This call does not take a Dask collection. Call X.compute() first, or map it over the partitions."
+        )
     if scipy.sparse.issparse(X):
         raise TypeError("Sparse matrices are not supported: pass X.toarray().")
     if isinstance(X, str | Mapping) or hasattr(X, "__fspath__"):

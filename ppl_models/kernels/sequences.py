@@ -60,17 +60,11 @@ class Sequences:
             return self
         return replace(self, steps=steps, states=None if self.states is None else self.states.to(device))
 
-    def stretches(self, starts: np.ndarray, lengths: np.ndarray) -> "Sequences":
-        """These runs of steps, each as a sequence."""
-        bounds = bounds_of(lengths)
-        index = torch.from_numpy(np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(lengths))
-        return Sequences(self.steps[index], bounds, None if self.states is None else self.states[index], self.divisible)
-
     def __getitem__(self, index: slice | Tensor) -> "Sequences":
         chosen = np.arange(len(self))[index.numpy(force=True) if isinstance(index, Tensor) else index]
         if np.array_equal(chosen, np.arange(len(self))):
             return self
-        return self.stretches(self.bounds[chosen], self.lengths[chosen])
+        return stretches(self, self.bounds[chosen], self.lengths[chosen])
 
     def extended(self, extra: int) -> "Sequences":
         """With ``extra`` gaps after each sequence."""
@@ -93,12 +87,19 @@ class Sequences:
         return out
 
 
+def stretches(x: Any, starts: np.ndarray, lengths: np.ndarray) -> Sequences:
+    """These runs of the steps of ``Sequences``, in memory or spread, each as a sequence."""
+    bounds = bounds_of(lengths)
+    index = torch.from_numpy(np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(lengths))
+    return Sequences(getattr(x, "steps", x)[index], bounds, None if x.states is None else x.states[index], x.divisible)
+
+
 class SequenceRows(Rows):
     """Rows that are whole sequences. Known states travel within ``x``."""
 
     @property
     def steps(self) -> int:
-        return len(self.x.steps)
+        return self.x.shape[0]
 
     @property
     def amount(self) -> float:
@@ -109,6 +110,12 @@ class SequenceRows(Rows):
 
     def merged(self) -> "SequenceRows":
         return self
+
+    def _in_memory(self) -> "SequenceRows":
+        return self._replace(x=Sequences(self.x[torch.arange(self.steps)], self.x.bounds, None, self.x.divisible))
+
+    def _with_rare_values(self, pilot: Rows) -> Rows:
+        return pilot
 
     def by_step(self) -> Rows:
         """The steps as independent rows."""
@@ -135,4 +142,4 @@ class SequenceRows(Rows):
         running = torch.from_numpy((weights[owners] * lengths).cumsum())
         picks, repeats = np.unique(spread_picks(running, uniforms).numpy(), return_counts=True)
         shares = torch.from_numpy(repeats * self.amount / len(uniforms) / lengths[picks])
-        return SequenceRows(x.stretches(starts[picks], lengths[picks]), shares.to(x.device))
+        return SequenceRows(stretches(x, starts[picks], lengths[picks]), shares.to(x.device))

@@ -1,5 +1,6 @@
 """The covariance of a table and its leading eigenvectors, in memory that suits its shape."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,12 @@ import torch
 from ppl_models.kernels import gaussian
 from ppl_models.kernels.chunks import chunks, split, sum_chunks
 from ppl_models.kernels.compiled.diagonal import column_moments
-from ppl_models.kernels.rows import Rows
+from ppl_models.kernels.rows import LARGE, Rows
+from ppl_models.kernels.spread import Spread
 
 _MOST_EXACT = 300  # the side of a matrix beyond which a few leading eigenvectors are found by iteration
 _MOST_COVARIED = 256  # columns
-_BLOCK = 2**19  # cells
+_BLOCK, _MOST_SUMMARISED = 2**19, 2**22  # cells
 _POWERS, _OVERSAMPLING = 12, 6
 
 
@@ -44,12 +46,16 @@ class Scatter:
 
     def __init__(self, rows: Rows) -> None:
         x, weights = np.ascontiguousarray(rows.x.numpy(force=True)), rows.weights.numpy(force=True)
-        self.total = float(weights.sum())
-        self.shares, self.cells, self.complete = weights / self.total, self.total * x.shape[1], False
+        self.total = rows.total
+        self.shares = np.broadcast_to(1 / self.total, len(x)) if rows.is_unweighted else weights / self.total
+        self.cells, self.complete = self.total * x.shape[1], False
         if not np.isnan(x[:16].sum()):
             self.mean = self._measure(x)
             self.complete = not np.isnan(self.variances.sum())
         if not self.complete:
+            if rows.n > LARGE:  # with gaps these moments only give a prior and a start
+                x, weights = (part.numpy(force=True) for part in rows.pilot()[:2])
+                self.shares = weights / self.total
             seen, origin = ~np.isnan(x), np.nan_to_num(np.fmax.reduce(x))
             counts, filled = np.maximum(np.einsum("n,nd->d", weights, seen), 1e-300), np.where(seen, x - origin, 0.0)
             shift = np.einsum("n,nd->d", weights, filled) / counts
@@ -70,8 +76,8 @@ class Scatter:
 
         def sums(part: slice) -> dict:
             if is_narrow:
-                return dict(enumerate(gaussian.complete_moments(x[part], self.shares[None, part], origin)))
-            return dict(enumerate(column_moments(x[part], self.shares[part], origin[0])))
+                return dict(enumerate(gaussian.complete_moments(x[part], self.shares[None, part].copy(), origin)))
+            return dict(enumerate(column_moments(x[part], self.shares[part].copy(), origin[0])))
 
         shift, second = map(np.asarray, sum_chunks(sums, chunks(n, d, d * d / 2 if is_narrow else 4 * d)).values())
         if is_narrow:
@@ -150,13 +156,33 @@ class Scatter:
         return Rows(x, x.new_full((len(x),), self.total / len(x)))
 
 
+def summarised(rows: Rows) -> Rows | None:
+    """Many rows, ``condensed`` a block at a time. None if too many have gaps, or if the table is too wide."""
+
+    def shrink(part: Rows) -> Rows | tuple:
+        few = _without_complete_rows(part)
+        return few if few.x.numel() <= _MOST_SUMMARISED else ()
+
+    if (
+        rows.x.shape[1] > _MOST_COVARIED
+        or rows.pilot().x.sum(1).isnan().double().mean() * math.prod(rows.x.shape) > _MOST_SUMMARISED
+    ):
+        return None
+    return rows.fold(shrink, lambda a, b: a and b and shrink(a.joined(b))) or None
+
+
+def _without_complete_rows(rows: Rows, least: float = 0) -> Rows:
+    complete = ~rows.x.sum(1).isnan()
+    if complete.sum() <= max(4 * rows.x.shape[1], least):
+        return rows
+    few = Scatter(rows if complete.all() else rows.take(complete)).as_rows().to(rows.x.device)
+    return few.joined(rows.take(~complete))
+
+
 def condensed(rows: Rows, scatter: Scatter) -> Rows:
     """Fewer rows that have the same likelihood under every Gaussian: the complete ones give way to their moments."""
-    enough = 4 * rows.x.shape[1]
-    if scatter.complete:
-        return scatter.as_rows().to(rows.x.device) if rows.n > enough else rows
-    complete = ~rows.x.sum(1).isnan()
-    if complete.sum() <= max(enough, rows.n / 8):
+    if isinstance(rows.x, Spread) or (rows.n > LARGE and not scatter.complete):  # ``summarised`` has been tried
         return rows
-    few, gappy = Scatter(rows.take(complete)).as_rows().to(rows.x.device), rows.take(~complete)
-    return Rows(torch.cat([few.x, gappy.x]), torch.cat([few.weights, gappy.weights]))
+    if scatter.complete:
+        return scatter.as_rows().to(rows.x.device) if rows.n > 4 * rows.x.shape[1] else rows
+    return _without_complete_rows(rows, rows.n / 8)

@@ -15,6 +15,7 @@ from ppl_models.components.base import Component, as_probabilities, require
 from ppl_models.components.product import component_for
 from ppl_models.estimator import checks
 from ppl_models.estimator.labels import encode_labels, name_states
+from ppl_models.estimator.partitioned import by_partition
 from ppl_models.io.columns import Column
 from ppl_models.io.tables import Table
 from ppl_models.models.states import StateModel
@@ -75,6 +76,7 @@ class HiddenStateModel(TransformerMixin, StateModel):
         self._check_fitted()
         return list(self._attributes.get("unused_components", []))
 
+    @by_partition
     def predict_proba(self, X: Any, target: Any = None) -> Any:
         """Each component's probability given a row's observed cells.
 
@@ -85,6 +87,7 @@ class HiddenStateModel(TransformerMixin, StateModel):
         table, _, x = self._read(X)
         return table.beside(self._memberships(x).numpy(), self._state_labels())
 
+    @by_partition
     def predict(self, X: Any, target: Any = None) -> Any:
         """Each row's most probable component; with ``target``, that column's most probable category."""
         if target is not None:
@@ -100,6 +103,7 @@ class HiddenStateModel(TransformerMixin, StateModel):
         """The names of the columns of ``transform``."""
         return np.array([f"component_{label}" for label in self._state_labels()], dtype=object)
 
+    @by_partition
     def transform(self, X: Any) -> Any:
         """The latent code of each row, which is its components' probabilities."""
         table, _, x = self._read(X)

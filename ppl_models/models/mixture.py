@@ -113,7 +113,7 @@ class MixtureModel(HiddenStateModel):
         sizes = params["log_weights"].exp() * (rows.total + family.extra_rows.sum()) - family.extra_rows
         idle = sizes < 0.5
         if rows.n < 10 * family.n_states:  # with few distinct rows, components can also be copies of each other
-            idle |= family.never_winning(params, rows)
+            idle |= family.never_winning(params, rows.pilot())
         return self._unused(idle)
 
     @property

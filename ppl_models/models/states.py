@@ -62,7 +62,7 @@ class StateFamily(ConjugateFamily):
         sample = rows.sample(max(_SEED_ROWS, self.n_states * min(64 + 4 * self.n_columns, 512)), rng)
         if rows.labels is not None and sample is not rows:  # a few labels must not be lost in the sampling
             known = rows.take(~rows.labels.isnan()).sample(_SEED_ROWS, rng)
-            sample = Rows(*(torch.cat([a, b]) for a, b in zip(sample, known) if a is not None and b is not None))
+            sample = sample.joined(known)
         if self.n_states == 1:
             return sample.x, sample.weights.expand(len(numbers), 1, -1)
         return sample.x, seed_weights(self.component.features(sample.x), sample, self.n_states, numbers, rng)

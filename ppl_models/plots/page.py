@@ -17,7 +17,7 @@ img { max-width: 100% }
 div { overflow-x: auto }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: .15rem .6rem; text-align: right; border-bottom: 1px solid #ddd; max-width: 26rem }
-tbody th { text-align: left }
+tbody th { text-align: left; white-space: nowrap; overflow: hidden; text-overflow: ellipsis }
 p, h1, th, td { overflow-wrap: break-word }
 """
 
@@ -40,7 +40,8 @@ def _render(section: Section) -> str:
         picture = io.BytesIO()
         section.content.savefig(picture, format="png", dpi=100)
         plt.close(section.content)
-        body = f'<img alt="{heading or html.escape(section.text)}" src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">'
+        source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+        body = f'<img alt="{heading or html.escape(section.text)}" src="{source}">'
     elif section.content is None:
         body = ""
     else:

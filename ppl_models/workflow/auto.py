@@ -14,11 +14,13 @@ from torch import Tensor
 from ppl_models.components.base import require
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import fingerprint
+from ppl_models.estimator.partitioned import partitions_of, spread, survey
 from ppl_models.inference.runtime import make_rng, progress_bar, time_allowed, time_left
 from ppl_models.io.detect import not_variables
 from ppl_models.io.schema import encode
 from ppl_models.io.tables import as_table
 from ppl_models.models.composite.blend import Blend
+from ppl_models.models.composite.warped import Warped
 from ppl_models.models.composite.warping import declared_columns, type_columns
 from ppl_models.workflow.candidates import lattices, networks, only
 from ppl_models.workflow.race import Entry, Race
@@ -26,6 +28,7 @@ from ppl_models.workflow.ranking import ranked
 
 _LEAST_ROWS = 5
 _LEAST_WEIGHT, _MOST_BLENDED, _MOST_MEMBERS, _MOST_STATES = 0.02, 12, 24, 600
+_SURVEYED_CELLS, _MOST_SURVEYED, _SECONDS_A_CELL = 2**22, 200_000, 5e-8
 _LEAST_CALIBRATED = 300  # rows
 
 
@@ -63,8 +66,14 @@ def _refit(race: Race, entry: Entry, seconds: float, is_alone: bool) -> Any:
         options = {"n_init": None, "max_iter": 1000, "tol": 1e-6}
     if needed > seconds:
         return None
+    # Each pass over partitions also reads and warps them.
+    can_stream = race.whole is not None and entry.member._takes_partitions and entry.candidate.by is None
+    reading = _SECONDS_A_CELL * entry.member.n_iter_ * race.x.shape[1]
+    whole = can_stream and len(race.whole) * (entry.fit_seconds / race.n_training + reading) < seconds
     with time_allowed(seconds):
-        return race.fit(entry.candidate, None, **options)
+        fit = race.fit(entry.candidate, None, whole, **{} if whole else options)
+    fit._attributes["rows"] = len(race.whole if whole else race.x)
+    return fit
 
 
 def _has_room(fits: list) -> bool:
@@ -156,6 +165,7 @@ def _winner(race: Race, may_blend: bool, report: Any) -> Any:
     model = Blend.from_params(models, shares, random_state=seed) if len(models) > 1 else next(iter(models.values()))
     report("calibrating")
     _calibrate(model, race, weights)
+    model._attributes["rows"] = min(fit._attributes.get("rows", race.n_training) for fit in models.values())
     model._attributes["leaderboard"] = _leaderboard(race, weights, blended, members)
     return model
 
@@ -184,11 +194,20 @@ def auto_fit(
     """
     budget, rng = checks.positive(time_budget, "time_budget"), make_rng(random_state)
     with time_allowed(0.95 * budget), progress_bar("auto_fit", None, progress) as bar:
-        table = as_table(X)
+        found = None
+        if (parts := partitions_of(X, True, False)) is not None:
+            width = parts.fold(lambda _, part: as_table(part).width, max, range(min(parts.count, 4))) or 1
+            found = survey(parts, as_table, min(_MOST_SURVEYED, max(2000, _SURVEYED_CELLS // width)), True)
+        table = as_table(X) if found is None else found.survey.table
         require(table.n >= _LEAST_ROWS, f"auto_fit needs at least {_LEAST_ROWS} rows, but X has {table.n}.")
         require(isinstance(bounds, Mapping | None), "bounds must be a dict from a column to (low, high).")
         declared = declared_columns(column_types, table, "auto_fit")
-        if left_out := not_variables(table, declared):
+        left_out = not_variables(table, declared)
+        if found is not None:  # only rows in a run show a row number
+            left_out |= {
+                name: why for name, why in not_variables(found.head, declared).items() if why == "an identifier"
+            }
+        if left_out:
             listed = "; ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
             require(len(left_out) < table.width, f"No column is a variable: {listed}.")
             warnings.warn(f"These columns are left out, and pass through unchanged: {listed}.", stacklevel=2)
@@ -203,7 +222,12 @@ def auto_fit(
             warnings.simplefilter("ignore")  # of candidates that stop early, as they are meant to
             seen = ~x.isnan().all(1)
             race = Race(schema, x if seen.all() else x[seen], bounds or {}, budget, rng)
+            race.whole = None if parts is None or found is None else spread(parts, found, Warped(), schema)
             _run(race, model, report)
             winner = _winner(race, model is None, report)
+    if (used := winner._attributes["rows"]) < len(race.whole or race.x) / 2:
+        warnings.warn(
+            f"Within this time_budget, part of the model was fitted to a sample of {used:,} rows.", stacklevel=2
+        )
     winner._attributes["left_out"], winner._fingerprint = left_out, fingerprint(x)
     return winner

@@ -45,6 +45,7 @@ class Candidate(NamedTuple):
     name: str
     build: Callable[[Callable[[], np.ndarray]], Any]  # given the means to get the latent columns' covariance
     bend: bool = True
+    signs: bool = False
     by: int | None = None  # the column whose values label the components
 
 
@@ -68,7 +69,7 @@ def _plain(name: str, model: Callable, bend: bool = True, **options: Any) -> Can
     return Candidate(name + ", unbent" * (not bend), lambda _: model(**options), bend)
 
 
-def _mixture(k: int, rows: int, share: float, bend: bool) -> Candidate:
+def _mixture(k: int, rows: int, share: float, bend: bool, signs: bool) -> Candidate:
     """The prior adds ``rows`` to each component, which holds a ``share`` of the covariance. The means hold the rest."""
     rows, share = (1, 0.5) if k == 1 else (rows, share)
 
@@ -83,7 +84,12 @@ def _mixture(k: int, rows: int, share: float, bend: bool) -> Candidate:
             tol=0,
         )
 
-    return Candidate(f"Mixture({k}), {rows} prior rows at {share:g}" + ", unbent" * (not bend), build, bend)
+    return Candidate(
+        f"Mixture({k}), {rows} prior rows at {share:g}" + ", unbent" * (not bend) + ", signs" * signs,
+        build,
+        bend,
+        signs,
+    )
 
 
 def _grouped(name: Any, j: int, k: int, *settings: Any) -> Candidate:
@@ -97,7 +103,7 @@ def _groupings(x: np.ndarray, warp: Warp) -> list[tuple[int, int]]:
     numbers = pd.DataFrame(x[:, [not column.categories for column in warp.columns]][:, :_WIDE]).rank(pct=True)
     found = []
     for j, column in enumerate(warp.columns[:_MOST_FULL]):
-        if column.kind != "real" and 2 < (k := pd.Series(x[:, j]).nunique()) <= min(len(x) / 15, _MOST_GROUPS):
+        if column.kind != "real" and 1 < (k := pd.Series(x[:, j]).nunique()) <= min(len(x) / 15, _MOST_GROUPS):
             others = numbers.loc[:, numbers.groupby(x[:, j]).var().max() > 0]
             found.append((1 - (others.groupby(x[:, j]).var().mean() / others.var()).mean(), j, k))
     return [(j, k) for explained, j, k in sorted(found, reverse=True)[:2] if explained > 0.1]
@@ -115,12 +121,13 @@ def lattices(warp: Warp, x: np.ndarray) -> list[Lattice]:
     factors = [q for q in _SIZES if q <= min(len(warp.columns) // 2, n // 8)]
     if 0 < numbers <= _MOST_FULL:
         rows = sorted({1, *(max(1, round(numbers * times)) for times in (0.25, 1, 4, 16))})
-        start = (min(2, len(sizes) - 1), rows.index(numbers), 3, 0)
+        start = (min(2, len(sizes) - 1), rows.index(numbers), 3, 0, 0)
+        signs = (False, True)[: 1 + (0 < sum(column.kind == "binary" for column in warp.columns) <= _WIDE)]
         many = sum(k <= n / 50 for k in sizes[1:9])  # broad components that overlap, whose blend is smooth
-        axes: list[Sequence] = [sizes, rows, (0.003, 0.01, 0.04, 0.15, 0.5), bends]
-        found.append(Lattice(_mixture, axes, [(0, 0, 4, 0), start, (many, start[1], 4, 0)]))
+        axes: list[Sequence] = [sizes, rows, (0.003, 0.01, 0.04, 0.15, 0.5), bends, signs]
+        found.append(Lattice(_mixture, axes, [(0, 0, 4, 0, len(signs) - 1), start, (many, start[1], 4, 0, 0)]))
         for j, k in _groupings(x, warp):
-            found.append(Lattice(partial(_grouped, warp.columns[j].name, j, k), axes[1:], [(1, 2, 0)]))
+            found.append(Lattice(partial(_grouped, warp.columns[j].name, j, k), axes[1:], [(1, 2, 0, 0)]))
     if numbers > _WIDE:
         found.append(
             Lattice(lambda k: _plain(f"Mixture({k}, 'diag')", partial(Mixture, k, "diag"), **_SHORT), [sizes], [(0,)])

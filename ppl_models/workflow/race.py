@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from numba.core.event import install_timer
 from torch import Tensor
 
 from ppl_models.inference.runtime import time_allowed, time_left
@@ -51,11 +53,21 @@ class Entry:
         return hasattr(self.member, "time_limit")
 
 
+@contextmanager
+def _timed(seconds: list[float]) -> Iterator[None]:
+    """Note the time that the work would take again, which leaves out compiling."""
+    compiling, began = list[float](), time.perf_counter()
+    with install_timer("numba:compiler_lock", compiling.append):
+        yield
+    seconds.append(max(time.perf_counter() - began - sum(compiling), 1e-4))
+
+
 class Race:
     """Small tables are cross-validated in five folds. Larger ones use fewer of those folds, and then a sample."""
 
     def __init__(self, schema: Schema, x: Tensor, bounds: Any, budget: float, rng: np.random.Generator) -> None:
         self.schema, self.x, self.bounds, self.rng = schema, x, bounds, rng
+        self.whole: Any = None  # all the rows as a ``Spread``, if ``x`` is only a sample of them
         self.entries: list[Entry] = []
         self.failure: Exception | None = None
         n = int(min(len(x), max(500, min(_ROWS_A_SECOND * budget, _CELLS_A_SECOND * budget / x.shape[1]))))
@@ -71,26 +83,27 @@ class Race:
     def _training(self, fold: int | None) -> Tensor:
         return self.x if fold is None else self.x[np.setdiff1d(self.used, self.folds[fold], assume_unique=True)]
 
-    def _covariance(self, fold: int | None, bend: bool) -> np.ndarray:
+    def _covariance(self, fold: int | None, bend: bool, signs: bool) -> np.ndarray:
         """Of the latent numbers that a mixture takes."""
-        warp = self.warp(bend)
-        kept = [j for j, column in enumerate(warp.columns) if not column.categories and warp.sizes[j] != 1]
+        warp = self.warp(bend).serving(Warped(), self.x.device, signs)
         x = self.x[self.used] if fold is None else self._training(fold)
-        places = torch.from_numpy(self.rng.uniform(1e-9, 1 - 1e-9, x.shape))
-        latent = warp.serving(Warped(), x.device).to_latent(x, places)[0][:, kept]
+        latent = warp.scattered(x, self.rng)[:, warp.is_latent]
         latent[:2] = latent[:2].where(~latent.isnan().all(0), torch.tensor([[-1.0], [1.0]])[: len(x)])
         model = Gaussian(max_iter=20, tol=1e-3, random_state=0, progress=False)
-        return model.fit(latent).covariance_ + 1e-6 * np.eye(len(kept))
+        return model.fit(latent).covariance_ + 1e-6 * np.eye(latent.shape[1])
 
-    def fit(self, candidate: Candidate, fold: int | None, **options: Any) -> Any:
-        """Without a fold, to all the rows."""
-        model, x = candidate.build(partial(self.covariance, fold, candidate.bend)), self._training(fold)
+    def fit(self, candidate: Candidate, fold: int | None, whole: bool = False, **options: Any) -> Any:
+        """Without a fold, to all the rows that are in memory, or to the ``whole`` table."""
+        model, x = (
+            candidate.build(partial(self.covariance, fold, candidate.bend, candidate.signs)),
+            self.whole if whole else self._training(fold),
+        )
         own = {"random_state": int(self.rng.integers(2**31)), "progress": False}
-        model.set_params(**own | options)
+        model.set_params(**own | options | ({"distributed": False} if hasattr(model, "distributed") else {}))
         if all(column.categories for column in self.schema.columns):
             model = fit_cells(model, self.schema, x)
         else:
-            warped = Warped(model, bounds=self.bounds or None, bend=candidate.bend, **own)  # type: ignore[arg-type]
+            warped = Warped(model, bounds=self.bounds or None, bend=candidate.bend, signs=candidate.signs, **own)  # type: ignore[arg-type]
             y = None if candidate.by is None else x[:, candidate.by]
             if y is not None:  # the race's sample may lack some values
                 model.set_params(n_components=max(2, len(y[~y.isnan()].unique())))
@@ -100,21 +113,19 @@ class Race:
 
     def enter(self, candidate: Candidate, seconds_a_fit: float = math.inf) -> Entry | None:
         """A candidate that cannot take the table or runs out of time drops out, unless it is the only one."""
-        fits, scores, fitting, scoring = [], [], [], []
+        fits, scores, fitting, scoring = [], [], list[float](), list[float]()
         for fold, rows in enumerate(self.folds):
             try:
-                with time_allowed(seconds_a_fit):
+                with time_allowed(seconds_a_fit), _timed(fitting):
                     fits.append(self.fit(candidate, fold))
             except ValueError as error:
                 self.failure = self.failure or error
                 return None
-            began = time.perf_counter()
-            for part in self.x[rows].split(1024):
-                if self.entries and time_left() < 0:
-                    return None
-                scores.append(fits[-1]._scores(fits[-1].params_, part).numpy())
-            fitting.append(fits[-1]._seconds)
-            scoring.append((time.perf_counter() - began) / len(rows))
+            with _timed(scoring):
+                for part in self.x[rows].split(512):
+                    if self.entries and time_left() < 0:
+                        return None
+                    scores.append(fits[-1]._scores(fits[-1].params_, part).numpy())
         if not np.isfinite(found := np.concatenate(scores)).all():
             return None
         # The same rows, each under a fit that saw it and one that did not. With one fold they are different rows.
@@ -125,7 +136,7 @@ class Race:
             float(fits[-1]._scores(fits[-1].params_, seen).mean())
             - found[: len(seen) if len(fits) > 1 else None].mean()
         )
-        seconds = float(np.median(fitting)), float(np.median(scoring))
+        seconds = float(np.median(fitting)), float(np.median(scoring)) / len(self.folds[0])
         self.entries.append(Entry(candidate, fits, found, *seconds, optimism))
         return self.entries[-1]
 

@@ -1,5 +1,6 @@
 """One page on a model and its table: how the columns were read, why this model, and where it falls short."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from ppl_models.io.columns import Column, preview
 from ppl_models.plots.page import Section, render_page
 from ppl_models.workflow.comparing import plot_ranking
 
-_RANKED, _PARAMETERS, _STATES, _UNLIKELY, _PLOTTED = 15, 60, 12, 10, 36
+_RANKED, _PARAMETERS, _STATES, _UNLIKELY, _PLOTTED = 8, 60, 12, 10, 36
 _JUDGED_ROWS, _DRAWS = 20_000, 400
 _POSTERIOR_COST, _MOST_DRAWN_NUMBERS = 2**21, 5000  # multiplications in one pass, and parameters
 _MOST_DRAWN_NODES = 60
@@ -26,11 +27,13 @@ def _core(model: Any) -> Any:
     return getattr(model, "member_", model)
 
 
-def _by_weight(model: Any) -> list[tuple[str, Any]]:
-    """The named members of a blend, heaviest first; or the model itself."""
+def _members(model: Any) -> list[tuple[str, Any]]:
+    """The named members of a blend, with the best in its race or else the heaviest first; or the model itself."""
     if not hasattr(model, "members_"):
         return [(type(_core(model)).__name__, model)]
-    return [(str(model.classes_[k]), model.members_[k]) for k in np.argsort(-model.weights_, kind="stable")]
+    names = [re.sub(r" #\d+$", "", str(name)) for name in model.classes_]
+    merit = model.leaderboard_["log_likelihood"][names].to_numpy() if hasattr(model, "leaderboard_") else model.weights_
+    return [(names[k], model.members_[k]) for k in np.argsort(-merit, kind="stable")]
 
 
 def _possible(column: Column, ranges: pd.DataFrame | None) -> str:
@@ -44,7 +47,7 @@ def _possible(column: Column, ranges: pd.DataFrame | None) -> str:
 
 
 def _columns(model: Any, frame: pd.DataFrame) -> Section:
-    ranges = next((member.columns_ for _, member in _by_weight(model) if hasattr(member, "member_")), None)
+    ranges = next((member.columns_ for _, member in _members(model) if hasattr(member, "member_")), None)
     lines: dict[Any, tuple] = {name: ("left out", reason, None) for name, reason in model.left_out_.items()}
     for column in model.schema_.columns:
         gaps = int(frame[column.name].isna().sum())
@@ -59,27 +62,30 @@ def _ranking(model: Any) -> Iterator[Section]:
         yield Section("The ranking", "This model was fitted directly, so it was not raced against others.")
         return
     board = model.leaderboard_
-    shown = board[(np.arange(len(board)) < _RANKED) | (board["weight"] > 0)]
+    is_familys_best = ~board.index.str.extract(r"(\w+)")[0].duplicated().to_numpy()
+    shown = board[(np.arange(len(board)) < _RANKED) | (board["weight"] > 0) | is_familys_best]
     text = (
-        f"{len(board)} candidates were scored on rows that they had not seen, and these are the leaders. Bars span two "
-        "standard errors of the difference from the best, so a bar that reaches zero is a tie."
+        f"{len(board)} candidates were scored on rows that they had not seen, and these are the leaders and each "
+        "family's best. Bars span two standard errors "
+        "of the difference from the best, so a bar that reaches zero is a tie."
     )
     yield Section("The ranking", text, plot_ranking(shown))
     text = "Scores are mean log-likelihoods in nats. The weight is each candidate's share in the model."
-    yield Section("", text, shown.rename(columns=lambda name: name.replace("_", " ")).rename_axis(None))
+    table = shown.drop(columns=["refits", "memorises"]).rename(columns=lambda name: name.replace("_", " "))
+    yield Section("", text, table.rename_axis(None))
 
 
 def _story(model: Any) -> Iterator[Section]:
-    name, leader = _by_weight(model)[0]
+    name, leader = _members(model)[0]
     if leader is not model:
         text = f"Each row picks one of {len(model.members_)} members, z, by their weights, and is drawn from it."
         yield Section("The model", text, model.graph())
     is_large = hasattr(_core(leader), "edges_") and len(model.schema_.columns) > _MOST_DRAWN_NODES
-    text = f"The story of {name}{', the heaviest member' * (leader is not model)}. Shaded nodes are observed."
+    text = f"The story of {name}{', its leading member' * (leader is not model)}. Shaded nodes are observed."
     yield Section("The model" * (leader is model), text, None if is_large else leader.graph())
     summary = leader.summary()
     text = f"Its parameters: {min(len(summary), _PARAMETERS)} lines of {len(summary):,}."
-    text += " Numeric columns are in standard units, after any bend." * hasattr(leader, "member_")
+    text += " Medians are in the data's units, and other numbers in standard units." * hasattr(leader, "member_")
     yield Section("", text, summary.iloc[:_PARAMETERS, :_STATES])
 
 
@@ -106,7 +112,7 @@ def _unlikely(model: Any, frame: pd.DataFrame, line: str) -> Section:
 
 
 def _posterior(model: Any, frame: pd.DataFrame) -> Section:
-    heading, members = "Posterior diagnostics", [*_by_weight(model), ("the blend's weights", model)]
+    heading, members = "Posterior diagnostics", [*_members(model), ("the blend's weights", model)]
 
     def is_sampled(member: Any) -> bool:
         core = _core(member)
@@ -134,7 +140,7 @@ def _posterior(model: Any, frame: pd.DataFrame) -> Section:
 
 def render_report(model: Any, frame: pd.DataFrame, title: str, line: str = "row") -> str:
     """The page, for a ``frame`` that is indexed by the number of each ``line`` in its file."""
-    members = _by_weight(model)
+    members = _members(model)
     what = f"a blend of {len(members)} models" if members[0][1] is not model else f"a {members[0][0]}"
     text = (
         f"{len(frame):,} rows of {len(model.schema_.columns):,} modelled columns, described by {what} with "

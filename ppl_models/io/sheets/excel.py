@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from xml.etree.ElementTree import ParseError
 
+import numpy as np
 import pandas as pd
 
 from ppl_models.io.columns import Column, preview
@@ -22,6 +23,10 @@ def _text(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     return "" if value is None else str(value)
+
+
+def _width(sheet: Any) -> int:
+    return max((len(row) - row.count(None) for row in sheet.iter_rows(max_row=200, values_only=True)), default=0)
 
 
 def _put(cell: Any, value: Any) -> Any:
@@ -45,11 +50,11 @@ class Excel(Laid):
             shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" or reading.sheet]
             for sheet in shown:
                 sheet.reset_dimensions()
-            found = {sheet.title: sheet for sheet in shown if any(map(any, sheet.iter_rows(values_only=True)))}
-            chosen = [title for title in found if reading.sheet in (None, title)]
-            if len(chosen) != 1:
-                raise self.error(f"its sheets with cells are {preview(found, 30)}. Name one with --sheet.")
-            rows = [list(map(_text, row)) for row in found[chosen[0]].iter_rows(values_only=True)]
+            widths = {sheet.title: _width(sheet) for sheet in shown if reading.sheet in (None, sheet.title)}
+            chosen = [title for title, width in widths.items() if width >= np.clip(max(widths.values()), 1, 2)]
+            if len(chosen) != 1:  # a sheet of notes, in one column, is no rival to a table
+                raise self.error(f"its sheets are {preview(book.sheetnames, 30)}. Name the table's with --sheet.")
+            rows = [list(map(_text, row)) for row in book[chosen[0]].iter_rows(values_only=True)]
         finally:
             book.close()
         self.title, width = chosen[0], max(map(len, rows))

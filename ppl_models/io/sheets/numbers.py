@@ -16,10 +16,10 @@ _KEY = r"0\d+|\d{16,}"  # its digits would not survive as a number
 
 
 def bare(cells: pd.Series) -> pd.Series:
-    """Without a currency or a percent sign, and with a plain minus. Accountants' brackets are a minus too."""
-    if not cells.str.contains(f"[%(\u2212{_CURRENCY}]").any():
+    """Without a currency or a percent sign, and with a plain minus. Accountants' ways to write one count too."""
+    if not cells.str.contains(f"[%(\u2212{_CURRENCY}]|-$").any():
         return cells
-    signed = cells.str.replace("\u2212", "-").str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+    signed = cells.str.replace("\u2212", "-").str.replace(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", regex=True)
     return signed.str.replace(rf"^-[{_CURRENCY}]", "-", regex=True).str.replace(_UNIT, "", regex=True)
 
 

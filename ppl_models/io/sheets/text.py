@@ -28,11 +28,16 @@ def unguarded(cell: str) -> str:
     return unicodedata.normalize("NFC", re.sub(f"^'(?={_FORMULA})", "", cell))
 
 
+def _key(label: str) -> str:
+    """What is left of a label without its letter case, its spacing and a full stop."""
+    return " ".join(unicodedata.normalize("NFKC", unguarded(label)).casefold().split()).removesuffix(".")
+
+
 def _one_case(cells: pd.Series) -> pd.Series:
-    """Labels that differ only in letter case take their commonest spelling, but for short codes such as Aa and aa."""
+    """Labels that have one key take their commonest spelling, but for short codes such as Aa and aa."""
     codes, found = pd.factorize(cells)
     labels, spelling = list(map(unguarded, found.tolist())), dict[str, str]()
-    keys = [label if len(label) == 2 and label.casefold() != "no" else label.casefold() for label in labels]
+    keys = [label if len(label) == 2 and _key(label) != "no" else _key(label) for label in labels]
     for i in np.argsort(-np.bincount(codes, minlength=len(labels)), kind="stable").tolist():
         spelling.setdefault(keys[i], labels[i])
     return pd.Series(np.array([spelling[key] for key in keys], object)[codes], cells.index)
@@ -128,12 +133,10 @@ class TextSheet(Sheet):
             present, known = values.dropna(), {label: label for label in column.categories}
         else:
             present = self._present(cells, False, spelled)
-            known = {unguarded(text).casefold(): label for text, label in zip(spelled, column.categories)}
+            known = {_key(text): label for text, label in zip(spelled, column.categories)}
             known |= dict(zip(spelled, column.categories))
         codes, found = pd.factorize(present)
-        keys = [
-            unguarded(key).casefold() if key not in known and isinstance(key, str) else key for key in found.tolist()
-        ]
+        keys = [_key(key) if key not in known and isinstance(key, str) else key for key in found.tolist()]
         if unknown := [i for i, key in enumerate(keys) if key not in known]:
             raise self.unseen(cells, present.index[(codes == unknown[0]).argmax()], column)
         labels = pd.Series([known[key] for key in keys], dtype=object).to_numpy()[codes]

@@ -4,6 +4,7 @@ Each is called through the module of the same name one level up, which also hold
 Numba's cache does not notice an edit to a helper in another file: delete this folder's ``__pycache__`` after one.
 """
 
+from functools import partial
 from typing import Any
 
 import numba
@@ -12,10 +13,19 @@ from torch import Tensor
 
 # No ``parallel=True``: the kernels release the interpreter lock and ``kernels.chunks`` runs them on ordinary threads,
 # which is safe when users fit from several threads or fork afterwards.
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
-kernel = numba.njit(**_OPTIONS)
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+
+
+def kernel(function: Any, **options: Any) -> Any:
+    """Compiled code is cached beside the package, or else in the user's cache folder, or else not at all."""
+    try:
+        return numba.njit(function, cache=True, **_OPTIONS, **options)
+    except RuntimeError:  # neither can be written to
+        return numba.njit(function, **_OPTIONS, **options)
+
+
 # For a kernel that makes no array. Counting references to those it passes on would treble the time of a short step.
-bare_kernel = numba.njit(**_OPTIONS, _nrt=False)
+bare_kernel = partial(kernel, _nrt=False)
 
 
 def serves(*tensors: Tensor) -> bool:

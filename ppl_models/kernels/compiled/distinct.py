@@ -11,6 +11,7 @@ def distinct_rows(bits: np.ndarray, weights: np.ndarray, limit: int) -> tuple[np
 
     Args:
         bits: the matrix viewed as uint64.
+        weights: one for each row, or one for all.
     """
     size = 16
     while size < 2 * min(limit, len(bits)):
@@ -40,5 +41,5 @@ def distinct_rows(bits: np.ndarray, weights: np.ndarray, limit: int) -> tuple[np
                 return rows[:0], totals[:0]
             slots[slot], rows[found], hashes[found] = found, row, code
             found += 1
-        totals[slots[slot]] += weights[row]
+        totals[slots[slot]] += weights[min(row, len(weights) - 1)]
     return rows[:found], totals[:found]

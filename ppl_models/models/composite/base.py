@@ -38,11 +38,11 @@ def check_member(model: Any, name: str) -> None:
     )
 
 
-def fit_cells(
-    model: Any, schema: Schema, x: Tensor, weights: np.ndarray | None = None, y: Any = None, **more: Any
-) -> Any:
+def fit_cells(model: Any, schema: Schema, x: Any, weights: np.ndarray | None = None, y: Any = None, **more: Any) -> Any:
     """Fit rows that are already encoded."""
-    return model._fit_cells(Given(as_table(x), None if y is None else as_table(y), weights), schema, x, **more)
+    return model._fit_cells(
+        Given(as_table(np.empty((0, x.shape[1]))), None if y is None else as_table(y), weights), schema, x, **more
+    )
 
 
 def dump_member(model: Estimator) -> tuple[str, Params]:

@@ -171,7 +171,7 @@ class Blend(MixtureModel):
 
     _kinds = ("real", "integer", "count", "categorical", "binary")
     _methods = ("em",)
-    _uses_y = False
+    _uses_y = _takes_partitions = False
     _has_bic = _plots_states = False
 
     def __init__(

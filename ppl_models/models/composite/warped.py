@@ -30,6 +30,7 @@ from ppl_models.kernels.chunks import chunks
 from ppl_models.kernels.mixing import draw_states
 from ppl_models.kernels.noise import uniform
 from ppl_models.kernels.rows import Rows
+from ppl_models.kernels.spread import Spread
 from ppl_models.models.composite.base import (
     Part,
     StandIn,
@@ -182,17 +183,22 @@ class Warped(Estimator, Classifies):
         *,
         bounds: Any = None,
         bend: bool = True,
+        signs: bool = False,
         n_points: int | None = None,
         column_types: Any = None,
         random_state: Any = None,
         device: Any = "cpu",
         progress: bool = True,
     ) -> None:
-        self.model, self.bounds, self.bend, self.n_points = model, bounds, bend, n_points
+        self.model, self.bounds, self.bend, self.signs, self.n_points = model, bounds, bend, signs, n_points
         self.column_types, self.random_state, self.device, self.progress = column_types, random_state, device, progress
 
     def _detect(self, given: Given) -> Schema:
         return type_columns(given.table, self.column_types, given.weights, "Warped")
+
+    @property
+    def _takes_partitions(self) -> bool:  # type: ignore[override]
+        return getattr(self.model, "_takes_partitions", False) and self.model.method != "svi"
 
     def _family_of(self, member: Any, warp: Warp) -> WarpedFamily:
         n_points = None if self.n_points is None else checks.whole_number(self.n_points, "n_points")
@@ -201,14 +207,13 @@ class Warped(Estimator, Classifies):
 
     def _spread(self, warp: Warp, rows: Rows, rng: np.random.Generator) -> Rows:
         """Latent rows to fit. Each repeat of a row gets its own place within the cells."""
-        if warp.n_spread:
+        if isinstance(rows.x, Spread):  # a partition gets the same places on every pass
+            seed = int(rng.integers(2**62))
+            return rows._replace(x=rows.x.mapped(lambda i, x: warp.scattered(x, np.random.default_rng([seed, i]))))
+        if warp.n_spread and not rows.is_unweighted:
             copies = (rows.weights * min(1.0, max(4 * rows.n, _LEAST_SPREAD_ROWS) / rows.total)).ceil().long()
             rows = rows._replace(weights=rows.weights / copies).take(torch.repeat_interleave(copies))
-        latent = torch.empty_like(rows.x)
-        for part in chunks(rows.n, rows.x.shape[1]):
-            places = uniform(rows.x[part].shape, rows.x, rng).clamp(1e-12, 1 - 1e-12)
-            latent[part] = warp.to_latent(rows.x[part], places)[0]
-        return rows._replace(x=latent)
+        return rows._replace(x=warp.scattered(rows.x, rng))
 
     def _learn(
         self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator, warp: Any = None
@@ -222,13 +227,14 @@ class Warped(Estimator, Classifies):
             codes, names = pd.factorize(given.y.series(0))
             labels = torch.from_numpy(np.where(codes < 0, np.nan, codes))
         rows = given.rows(x, labels).merged()
-        warp = (warp or Warp.fitted(schema, rows, self.bounds or {}, self.bend)).serving(member, device)
+        seen = given.rows(self._encoded(given, schema)) if warp is None and isinstance(x, Spread) else rows
+        warp = (warp or Warp.fitted(schema, seen, self.bounds or {}, self.bend)).serving(member, device, self.signs)
         member.set_params(device=self.device, progress=self.progress and member.progress)
         if member.random_state is None:
             member.set_params(random_state=int(rng.integers(2**31)))
         latent = self._spread(warp, rows := rows.to(device), rng).to("cpu")
         y = None if latent.labels is None else pd.Series(names).reindex(latent.labels.nan_to_num(-1).long().numpy())
-        fit_cells(member, warp.latent_schema, latent.x, latent.weights.numpy(), y)
+        fit_cells(member, warp.latent_schema, latent.x, None if latent.is_unweighted else latent.weights.numpy(), y)
         fit = Fit(member.params_, member.history_, True)
         return Learned(
             self._family_of(member, warp), fit, {name: getattr(self.model, name) for name in _INHERITED}
@@ -317,8 +323,15 @@ class Warped(Estimator, Classifies):
         return self.member_._state_labels()
 
     def summary(self) -> pd.DataFrame:
-        """The member's summary, in latent units."""
-        return self.member_.summary()
+        """The member's summary, whose numbers are in latent units, under each ``median`` in the data's own."""
+        summary, warp = self.member_.summary(), self.family_.warp
+        if "means" not in summary.index.get_level_values(0):
+            return summary
+        columns, means = warp.is_latent.nonzero(), summary.loc[["means"]]
+        medians = warp.to_data(torch.tensor(means.to_numpy(), device=self._device), columns).cpu().numpy()
+        return pd.concat(
+            [pd.DataFrame(medians, means.rename({"means": "median"}, level=0).index, means.columns), summary]
+        )
 
     def _example(self) -> AbstractContextManager[Callable[[], Any]]:
         return self.member_._example()
@@ -356,6 +369,8 @@ class Warped(Estimator, Classifies):
         return instance
 
     def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> Family:
-        warp = Warp.saved(schema, group(tensors, "warp")).serving(self.model, checks.usable_device(self.device))
+        warp = Warp.saved(schema, group(tensors, "warp")).serving(
+            self.model, checks.usable_device(self.device), self.signs
+        )
         require(warp.latent_schema.columns == self.model.schema_.columns, "its member does not suit its columns")
         return self._family_of(self.model, warp)

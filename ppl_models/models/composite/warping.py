@@ -16,8 +16,10 @@ from ppl_models.io.columns import KINDS, Column, as_numbers
 from ppl_models.io.detect import declared_types, detect_schema, is_zeros_and_ones
 from ppl_models.io.schema import Schema
 from ppl_models.io.tables import Table
+from ppl_models.kernels.chunks import chunks
 from ppl_models.kernels.grid import UNBOUNDED, Grid, column_grid
-from ppl_models.kernels.rows import Rows, spread_picks
+from ppl_models.kernels.noise import uniform
+from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.warp import Bend, column_bend, log_outside, spread_out
 
 MOST_LEVELS = 32  # of a column of whole numbers that a model of categories takes
@@ -81,7 +83,7 @@ class Warp:
         for name in bounds:
             require(not schema.columns[schema.index(name)].categories, f"{name!r} is categorical, so has no bounds.")
         size = min(_BEND_ROWS, max(rows.n, round(rows.total)))
-        sample, fields = rows.x[spread_picks(rows.weights.cumsum(0), np.full(size, 0.5))].numpy(), []
+        sample, fields = rows.x[rows.picks(np.full(size, 0.5))].numpy(), []
         for column, some, every in zip(schema.columns, sample.T, rows.x.numpy().T):
             if column.categories and column.kind != "binary":
                 fields.append([*UNBOUNDED, 0.0, 1.0, 0.0, 1e-4, -1.0, 1.0])
@@ -130,18 +132,19 @@ class Warp:
     def _takes(model: Any, size: int) -> bool:
         return size > 0 and ("categorical" in model._kinds or ("binary" in model._kinds and size == 2))
 
-    def _latent_for(self, model: Any) -> list[bool]:
+    def _latent_for(self, model: Any, signs: bool = False) -> list[bool]:
         """Numbers stay numbers if the model takes any, and labels stay labels. A constant is one category."""
         return [
-            "real" in model._kinds and not ((one.categories or size == 1) and self._takes(model, size))
+            "real" in model._kinds
+            and (not ((one.categories or size == 1) and self._takes(model, size)) or (signs and one.kind == "binary"))
             for one, size in zip(self.columns, self.sizes)
         ]
 
-    def serving(self, model: Any, device: torch.device) -> "Warp":
+    def serving(self, model: Any, device: torch.device, signs: bool) -> "Warp":
         """The same warp, with the columns typed as this model takes them."""
         require(not (misfit := self.misfit(model)), misfit)
         grid, bend = ([value.to(device) for value in part] for part in (self.grid, self.bend))
-        return Warp(self.columns, Grid(*grid), Bend(*bend), torch.tensor(self._latent_for(model), device=device))
+        return Warp(self.columns, Grid(*grid), Bend(*bend), torch.tensor(self._latent_for(model, signs), device=device))
 
     @cached_property
     def latent_schema(self) -> Schema:
@@ -187,6 +190,14 @@ class Warp:
             z = z.where(self.is_latent, (x.clamp(self.grid.low, self.grid.high) - self._first).round())
             log_weights = log_weights * self.is_latent
         return z, log_weights.sum(-1) + log_outside(x, self.grid, self.bend)
+
+    def scattered(self, x: Tensor, rng: np.random.Generator) -> Tensor:
+        """Latent rows at random places within the cells."""
+        latent = torch.empty_like(x)
+        for part in chunks(*x.shape):
+            places = uniform(x[part].shape, x, rng).clamp(1e-12, 1 - 1e-12).to(self.middle)
+            latent[part] = self.to_latent(x[part].to(places), places)[0]
+        return latent
 
     def to_data(self, z: Tensor, columns: Any = slice(None)) -> Tensor:
         """The cells that latent values give. Those may belong to these ``columns``, which broadcast against them."""

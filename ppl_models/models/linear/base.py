@@ -1,8 +1,10 @@
 """What PCA, PPCA and factor analysis share: fitting, codes and figures."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,13 +17,15 @@ from ppl_models.components.base import Component, Params, as_parameter, require
 from ppl_models.components.lowrank import IsotropicLowRank, LowRankGaussian
 from ppl_models.estimator import checks
 from ppl_models.estimator.fitting import Given, Learned
+from ppl_models.estimator.partitioned import by_partition
 from ppl_models.inference import em
-from ppl_models.inference.family import ConjugateFamily, Fit, Settings
+from ppl_models.inference.family import ConjugateFamily, Fit, Settings, select
 from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema
 from ppl_models.kernels import lowrank
-from ppl_models.kernels.rows import Rows
-from ppl_models.kernels.spectrum import Scatter, condensed
+from ppl_models.kernels.rows import LARGE, Rows
+from ppl_models.kernels.spectrum import Scatter, condensed, summarised
+from ppl_models.kernels.spread import Spread
 from ppl_models.models.linear.family import Linear, only_state
 from ppl_models.models.states import StateModel, name_columns
 
@@ -88,7 +92,7 @@ class LinearModel(TransformerMixin, StateModel):
         few, d = condensed(rows, scatter), len(schema.columns)
         for q in range(1, max(2, min(d, rows.n - 1))):
             family, fit = self._sized(q)._fit_size(schema, rows, scatter, settings, rng)
-            total = sum(float(family.log_likelihood(fit.params, few.take(part))) for part in family.chunks(few.n))
+            total = float(few.summed(partial(family.expect, select(fit.params, None)))["log_likelihood"])
             bic = -2 * total + family.n_parameters * float(np.log(scatter.total))
             if all(bic < other["bic"] for other in tried):
                 best = family, fit
@@ -100,10 +104,15 @@ class LinearModel(TransformerMixin, StateModel):
     def _learn(
         self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator
     ) -> tuple[Learned, Rows]:
-        rows = given.rows(x)
-        if self._noise is LowRankGaussian and x.numel() <= _MOST_MERGED:  # so that weights and repeats take one route
-            rows = rows.merged()
-        scatter = Scatter(rows)
+        rows = every = given.rows(x)
+        if self._noise is LowRankGaussian and math.prod(x.shape) <= _MOST_MERGED:  # weights and repeats take one route
+            rows = rows.pilot().merged()
+        is_spread = isinstance(rows.x, Spread)
+        scatter = Scatter(rows.pilot() if is_spread else rows)
+        if (is_spread or (rows.n > LARGE and not scatter.complete)) and self.method != "svi":
+            scatter.complete = False
+            if few := summarised(rows):
+                rows, scatter = few, Scatter(few)
         rows = (rows if scatter.complete else rows.merged()).to(checks.usable_device(self.device))
         if isinstance(self.n_components, str):
             checks.one_of(self.n_components, "n_components, if it is not a number,", ("bic",))
@@ -112,7 +121,9 @@ class LinearModel(TransformerMixin, StateModel):
             sized = self._sized(self._size_for(scatter))
             (family, fit), attributes = sized._fit_size(schema, rows, scatter, settings, rng), {}
         assert isinstance(family, Linear)
-        return Learned(family, fit, attributes | self._review(family, fit.params, rows)), rows
+        return Learned(family, fit, attributes | self._review(family, fit.params, rows)), every.to(
+            rows.x.device
+        ) if is_spread or every.n > LARGE else rows
 
     @classmethod
     def _known_factors(cls, mean: Any, components: Any, noise: Any, columns: Sequence | None, options: dict) -> Self:
@@ -176,6 +187,7 @@ class LinearModel(TransformerMixin, StateModel):
     def _infer(self, x: Tensor) -> lowrank.Posterior:
         return lowrank.infer(x, only_state(self.params_))
 
+    @by_partition
     def transform(self, X: Any) -> Any:
         """The expected code of each row, given its observed cells."""
         table, _, x = self._read(X)

@@ -60,7 +60,9 @@ class PCA(LinearModel):
         self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator
     ) -> tuple[Learned, Rows]:
         learned, rows = super()._learn(given, schema, x, settings, rng)
-        if self._is_share and x.isnan().any():  # gaps flatten the first spectrum, so that fit had axes to spare
+        if (
+            self._is_share and rows.pilot().x.isnan().any()
+        ):  # gaps flatten the first spectrum, so that fit had axes to spare
             factors = only_state(learned.fit.params)
             variances, total = principal_axes(factors)[1], factors.loadings.square().sum() + factors.noise.sum()
             if (enough := self._axes_for_share(variances.numpy(force=True), float(total))) < len(variances):

@@ -21,6 +21,7 @@ from ppl_models.io.schema import Schema
 from ppl_models.kernels import structure
 from ppl_models.kernels.factors import FactorGraph
 from ppl_models.kernels.rows import Rows
+from ppl_models.kernels.spread import Spread
 from ppl_models.models.networks.base import numbered, variable, variables_of
 from ppl_models.models.networks.directed import Directed
 from ppl_models.models.networks.markov import MarkovNetwork
@@ -147,7 +148,8 @@ class BayesianNetwork(Queryable, ConjugateEstimator):
         variables = [*schema.columns, *(variable(*item) for item in hidden.items())]
         if self.edges is None:
             require(not hidden, "Structure is learned among observed columns only. Pass edges= with hidden=.")
-            graph = self._learned_graph(variables, rows, settings, rng)
+            searched = rows.pilot() if isinstance(rows.x, Spread) else rows._replace(weights=rows.weights.contiguous())
+            graph = self._learned_graph(variables, searched, settings, rng)
         else:
             require(not (self.required or self.forbidden), "required and forbidden steer a search, so drop edges=.")
             graph = _graph(variables, numbered(self.edges, [one.name for one in variables], "edges", 2))

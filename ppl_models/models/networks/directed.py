@@ -104,7 +104,7 @@ class Directed(NetworkFamily, ConjugateFamily):
         counts, totals = np.zeros((count(params), 1, self.graph.size)), np.zeros(count(params))
         tables = [self.engine.tables(logs) for logs in self.logs(params).numpy()]
         for part in self.chunks(rows.n):
-            x, weights = self.padded(rows.x[part]), rows.weights[part].numpy()
+            x, weights = self.padded(rows.x[part]), rows.weights[part].contiguous().numpy()
             for i, own in enumerate(tables):
                 found = self.counts(own, x, weights) if rng is None else self._drawn_counts(own, x, weights, rng)
                 counts[i, 0] += found.counts

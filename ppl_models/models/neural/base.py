@@ -64,6 +64,7 @@ class NeuralEstimator(TrainedEstimator):
     prior: Any = "weak"
     hidden: Any = None
     dropout: float | None = None
+    distributed: bool | None = None
 
     @abstractmethod
     def _assemble(self, schema: Schema, design: dict[str, Any], prior: Params) -> NeuralFamily: ...

@@ -14,6 +14,7 @@ from ppl_models.components.base import MOST_PARAMETERS, Params, Quantity, requir
 from ppl_models.inference.epochs import Learner
 from ppl_models.inference.family import Family, select
 from ppl_models.inference.runtime import isolated
+from ppl_models.inference.team import Team
 
 _MOST_IN_DOUBLE = 2**15  # weights; a larger network answers in float32
 BLOCK_NUMBERS = 2**20  # of activations at a time
@@ -103,6 +104,8 @@ class NeuralFamily(Family):
 class NetLearner(Learner):
     """Descent on a loss that autograd differentiates. A family supplies ``loss`` and ``judge``."""
 
+    shared_loss: Callable[[Tensor, float], Tensor] | None = None
+
     def __init__(self, family: NeuralFamily, in_bfloat16: bool) -> None:
         self.net: Any = family.build().to(family.device).train()
         self.judged: Any = copy.deepcopy(self.net).eval()
@@ -117,8 +120,11 @@ class NetLearner(Learner):
     @abstractmethod
     def judge(self, net: Any, x: Tensor) -> Tensor: ...
 
+    def join(self, team: Team) -> None:
+        self.shared_loss = team.shared(self.net, self.loss)
+
     def slopes(self, rows: Tensor, epochs: float, rng: np.random.Generator) -> float:
-        self.loss(rows, epochs).backward()
+        (self.shared_loss or self.loss)(rows, epochs).backward()
         return 0.0  # only the validation score steers
 
     def validate(self, weights: Params, x: Tensor, rng: np.random.Generator) -> Tensor:

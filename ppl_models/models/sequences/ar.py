@@ -220,6 +220,9 @@ class AR(SequenceModel):
     _kinds = ("real",)
     order: int = 1
 
+    def _divisible(self) -> bool:
+        return isinstance(self.order, int) and self.order < 64
+
     def _family(
         self, columns: tuple[Column, ...], device: torch.device, prior: Callable[[Any], Params]
     ) -> Autoregressive:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ppl_models.components.base import Component, Params, as_parameter, require
 from ppl_models.estimator import checks
+from ppl_models.estimator.partitioned import by_partition
 from ppl_models.estimator.sequential import SequenceModel, is_text
 from ppl_models.inference.family import ConjugateFamily, Fit, Settings, select
 from ppl_models.io.tables import Table
@@ -105,10 +107,10 @@ class HMM(SequenceModel, HiddenStateModel):
         assert isinstance(rows, SequenceRows)
 
         def idle(part: Any) -> Tensor:
-            sums = family.expect(select(params, None), part)
+            sums = part.summed(partial(family.expect, select(params, None)))
             return (sums["log_start"] + sums["log_transitions"].sum(1))[0] < 0.5
 
-        suspects = idle(sample := rows.sample(_REVIEWED_STEPS, np.random.default_rng(0)))
+        suspects = idle(sample := rows.pilot().sample(_REVIEWED_STEPS, np.random.default_rng(0)))
         suspects = idle(rows) if suspects.any() and sample is not rows else suspects
         is_real = all(column.kind == "real" for column in family.component.columns)
         if is_real and sample is rows and (distinct := rows.by_step().merged()).n < family.n_states:
@@ -140,11 +142,13 @@ class HMM(SequenceModel, HiddenStateModel):
             self._memberships(replace(others, steps=steps)) @ self._hidden.category_probabilities(self.params_, j).cpu()
         )
 
+    @by_partition
     def filter(self, X: Any, y: Any = None) -> Any:
         """Each step's state probabilities given that step and those before it. ``y`` holds any known states."""
         table, x = self._read_with_states(X, y)
         return table.beside(self._hidden.shares(self.params_, x, smooth=False).numpy(), self._state_labels())
 
+    @by_partition
     def predict_proba(self, X: Any, target: Any = None, *, y: Any = None) -> Any:
         """Smoothing: each step's state probabilities given its whole sequence. ``y`` holds any known states.
 
@@ -155,6 +159,7 @@ class HMM(SequenceModel, HiddenStateModel):
         table, x = self._read_with_states(X, y)
         return table.beside(self._memberships(x).numpy(), self._state_labels())
 
+    @by_partition
     def predict(self, X: Any, target: Any = None, *, y: Any = None) -> Any:
         """Viterbi: the most probable path of states. With ``target``, that column's most probable category."""
         if target is not None:

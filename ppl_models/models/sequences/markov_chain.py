@@ -22,6 +22,7 @@ from ppl_models.io.sequences import SequenceTable
 from ppl_models.kernels.contexts import MOST_EDGES, Contexts, Tree, symbols_of
 from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.smoothing import grow, is_dense
+from ppl_models.kernels.spread import Spread
 from ppl_models.models.sequences.markov import Markov
 from ppl_models.models.states import categorical_columns
 
@@ -87,9 +88,12 @@ class MarkovChain(SequenceModel):
     def _family_for(self, schema: Schema, rows: Rows) -> Markov:
         order, (column,) = checks.whole_number(self.order, "order", least=0), schema.columns
         length, v = None if self.homogeneous else int(rows.x.lengths.max()), len(column.categories)
+        if isinstance(rows.x, Spread):  # its tree must hold every context, since only a sample of them is seen here
+            require(is_dense(v, order, length), f"Partitions need a lower order: {v} symbols give too many contexts.")
+            rows = rows.pilot()
         size = rows.steps * (order + 1) + (length or 1) * v
         require(size <= _MOST_GROWN, f"The steps times the order come to {size:,}, and the limit is {_MOST_GROWN:,}.")
-        weights = rows.weights.numpy(force=True)
+        weights = rows.weights.contiguous().numpy(force=True)
         return self._grown(column, symbols_of(rows.x), rows.x.lengths, weights, length, is_dense(v, order, length))
 
     def _evidence(self) -> dict[str, Params]:
