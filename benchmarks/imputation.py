@@ -110,36 +110,45 @@ def coverage(whole, gappy, copies, rng):
             draws, known = np.stack([copy[name].to_numpy()[hidden] for copy in copies]), truth.to_numpy()[hidden]
             rank = (draws < known).sum(0) + rng.random(len(known)) * (1 + (draws == known).sum(0))
             inside.append(np.abs(rank / (len(copies) + 1) - 0.5) <= 0.45)
-    return f"{np.concatenate(inside).mean():.1%}" if inside else "-"
+    return np.concatenate(inside).mean() if inside else np.nan
+
+
+def trial(args, name, seed, known):
+    """The peers' errors and ours, the coverage, and the seconds to fit and to impute."""
+    (whole, gappy), key = hide(args.folder, name, seed), f"{name} {seed}"
+    if key not in known:
+        known[key] = peer_errors(whole, gappy)
+        if args.peers:
+            args.peers.write_text(json.dumps(known))
+    began = time.perf_counter()
+    model = ppl.auto_fit(gappy, args.budget, random_state=0, progress=False)
+    fitted = time.perf_counter()
+    ours = error(whole, gappy, model.impute(gappy))
+    seconds = {"fit": fitted - began, "impute": time.perf_counter() - fitted}
+    covered = coverage(whole, gappy, model.impute(gappy, n_draws=19), np.random.default_rng(0))
+    return known[key] | seconds | {"ours": ours, "covered": covered, "rows": len(whole)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tables", nargs="+", default=list(TABLES))
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--budget", type=float, default=60)
-    parser.add_argument("--peers", type=Path, help="keeps the peers' errors, which take a quarter of an hour")
+    parser.add_argument("--peers", type=Path, help="keeps the peers' errors, which take twenty minutes")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     known = json.loads(args.peers.read_text()) if args.peers and args.peers.exists() else {}
     header("Table", "Rows", "Best peer", "Its error", "Ours", "Ratio", "90% intervals cover", "Fit, s", "Impute, s")
     ratios = []
     for name in args.tables:
-        (whole, gappy), key = hide(args.folder, name, args.seed), f"{name} {args.seed}"
-        if key not in known:
-            known[key] = peer_errors(whole, gappy)
-            if args.peers:
-                args.peers.write_text(json.dumps(known))
-        best, times = min(known[key], key=known[key].get), [time.perf_counter()]
-        model = ppl.auto_fit(gappy, args.budget, random_state=0, progress=False)
-        times.append(time.perf_counter())
-        ours = error(whole, gappy, model.impute(gappy))
-        times.append(time.perf_counter())
-        ratios.append(ours / known[key][best])
-        covered = coverage(whole, gappy, model.impute(gappy, n_draws=59), np.random.default_rng(0))
-        figures = (f"{value:.3f}" for value in (known[key][best], ours, ratios[-1]))
-        row(name, f"{len(whole):,}", best, *figures, covered, *(f"{seconds:.1f}" for seconds in np.diff(times)))
+        masks = 4 if len(hide(args.folder, name, 0)[0]) < 500 else 1  # one mask of a small table is mostly luck
+        found = pd.DataFrame([trial(args, name, args.seed + i, known) for i in range(masks)]).mean()
+        best = found[list(PEERS)].idxmin()
+        ratios.append(found["ours"] / found[best])
+        errors = (f"{value:.3f}" for value in (found[best], found["ours"], ratios[-1]))
+        covered = "-" if np.isnan(found["covered"]) else f"{found['covered']:.1%}"
+        row(name, f"{found['rows']:,.0f}", best, *errors, covered, f"{found['fit']:.0f}", f"{found['impute']:.1f}")
     print(f"\nGeometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.3f}")
 
 

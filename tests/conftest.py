@@ -6,6 +6,7 @@ import pyro
 import pytest
 import torch
 
+collect_ignore = ["elsewhere.py"]  # importing it registers a device for the whole process
 matplotlib.use("agg")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)

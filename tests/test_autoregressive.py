@@ -212,3 +212,31 @@ def test_particles_denoise_as_enumeration_does(monkeypatch):
     monkeypatch.setattr(model.family_, "n_particles", 4096)
     assert (model.denoise(rows, 0.3) == exact).mean() > 0.96
     assert (exact.reshape(rows.shape) != rows).mean() > 0.1
+
+
+def test_an_order_agnostic_network_heeds_dropout():
+    X = np.random.default_rng(0).integers(2, size=(100, 4))
+    fits = [ppl.NADE(ordering="agnostic", dropout=rate, max_iter=2, tol=0, random_state=0).fit(X) for rate in (0, 0.5)]
+    assert np.abs(fits[0].score_samples(X) - fits[1].score_samples(X)).max() > 1e-4
+    np.testing.assert_array_equal(fits[1].score_samples(X), fits[1].score_samples(X))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        ppl.FVSBN(),
+        ppl.MADE(hidden=8),
+        ppl.RNADE(2, hidden=8),
+        ppl.NADE(ordering="agnostic", hidden=8),
+        ppl.PixelRNN(hidden=[4]),
+    ],
+    ids=repr,
+)
+def test_scores_and_samples_are_the_storys(model, monkeypatch):
+    X = np.random.default_rng(0).integers(2, size=(40, 2, 3))
+    model.set_params(max_iter=1, tol=0).fit(X)
+    trace = pyro.poutine.trace(model.model_).get_trace(model.to_tensor(X))
+    assert trace.log_prob_sum().item() == pytest.approx(model.score_samples(X).sum(), rel=1e-5)
+    story, calls = type(model.family_).story, []
+    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    assert model.to_tensor(model.sample(3)).equal(calls[0])

@@ -118,6 +118,27 @@ def test_an_error_is_one_line_and_loses_nothing(arguments, message, folder):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_file_is_streamed_and_all_its_rows_count(suffix, folder, monkeypatch):
+    """The file comes in dozens of blocks, of which only the last has the rare label and the large numbers."""
+    for module in ("layout", "parquet"):
+        monkeypatch.setattr(f"ppl_models.io.sheets.{module}.BLOCK_CELLS", 3000)
+    monkeypatch.setattr("ppl_models.workflow.auto._MOST_SURVEYED", 2000)
+    n = 40_000
+    x = (np.random.default_rng(0).normal(size=n) + 10 * (np.arange(n) >= n - 500)).round(3)
+    X = pd.DataFrame({"row": range(n), "x": x, "label": ["a", "b"] * (n // 2 - 1) + ["a", "rare"]})
+    getattr(X.mask(np.arange(3 * n).reshape(n, 3) % 30 == 1), f"to_{suffix}")(f"big.{suffix}", index=False)
+    result = run("fit", f"big.{suffix}", "-o", "big.ppl", "--model", "Mixture", "--time-budget", 6, "--no-report")
+    model = ppl.load("big.ppl")
+    assert "Read 40,000 rows of 3 columns, with 4,000 gaps." in result.stderr
+    assert (model.left_out_, model.schema_.columns[1].categories) == ({"row": "an identifier"}, ("a", "b", "rare"))
+    assert (model.sample(50_000)["x"] > 6).mean() == pytest.approx(500 / n, abs=0.006)
+    run("impute", "big.ppl", f"big.{suffix}", "-o", f"out.{suffix}")
+    filled = getattr(pd, f"read_{suffix}")(f"out.{suffix}")
+    assert filled.notna().all().all()
+    pd.testing.assert_frame_equal(filled[X.index % 10 > 0], X[X.index % 10 > 0])
+
+
 def test_a_query_is_bayes_rule(folder):
     states = {"rain": ["no", "yes"], "wet": ["dry", "a=b"]}
     tables = {"rain": [0.8, 0.2], "wet": [[0.9, 0.1], [0.1, 0.9]]}

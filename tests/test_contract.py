@@ -192,7 +192,7 @@ def test_stock_predictive_simulates_from_the_fit(name, parallel):
         values = {site: value[:, None] for site, value in Predictive(model.guide_, num_samples=3)().items()}
         predictive = Predictive(model.model_, values, parallel=True)
     found = predictive(n=2000)
-    draws = found["row"][:, 0] if "row" in found else found.get("x")
+    draws = found.get("row", found.get("x"))
     draws = torch.stack([found[column] for column in CASES[name].columns], -1) if draws is None else draws
     assert draws.shape == (3, 2000, len(model.schema_.columns))
     rows, own = draws.flatten(end_dim=1).numpy(), model.to_tensor(model.sample(6000, random_state=0)).numpy()

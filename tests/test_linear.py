@@ -376,3 +376,12 @@ def test_plotting_wide_data_simulates_few_rows():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1e8
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_gibbs_survives_factor_components_that_are_all_but_empty(monkeypatch):
+    monkeypatch.setattr("ppl_models.inference.gibbs._MOST_THINNING", 1)
+    X = np.random.default_rng(0).normal(size=(40, 8))
+    model = ppl.FactorMixture(6, 2, n_init=1, max_iter=12, tol=0, random_state=0).fit(X)
+    result = model.posterior(X, "gibbs", chains=16, draws=200, random_state=0)
+    assert np.isfinite(result.log_likelihood["x"].values).all()

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import tracemalloc
 from functools import partial
 
@@ -156,3 +158,41 @@ def test_a_cluster_gives_the_same_fit_even_if_a_worker_is_killed(monkeypatch):
             assert_same_fit(clone(model).fit(X), expected)
         client.wait_for_workers(2)
         assert killed[1] not in client.run(os.getpid).values()
+
+
+LIMITS = """
+import resource, numpy as np, pandas as pd, pytest, ppl_models as ppl
+small = ppl.GaussianMixture(2).fit(np.random.default_rng(0).normal(size=(50, 30)))
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
+wide, coins = np.random.default_rng(0).normal(size=(3, 50_000)), np.eye(60, dtype=int)
+for call in [
+    lambda: ppl.Gaussian().fit(wide),
+    lambda: ppl.GaussianMixture(10**7).fit(wide[:, :2]),
+    lambda: ppl.JointTable().fit(coins),
+    lambda: ppl.HMM(10**5).fit(wide[0]),
+    lambda: ppl.AR(40_000).fit(wide[0]),
+    lambda: ppl.MarkovChain(10**6).fit(coins.ravel()),
+    lambda: ppl.BayesianNetwork([(j, 59) for j in range(59)]).fit(coins),
+    lambda: ppl.RBM(10**8).fit(coins),
+    lambda: ppl.MADE().fit(wide > 0),
+    lambda: ppl.VAE(hidden=[8192] * 40).fit(coins),
+    lambda: ppl.VAE(hidden=8192).fit(wide),
+    lambda: ppl.ConditionalDensity(hidden=8192).fit(wide, [0.5, 1.5, 2.0]),
+    lambda: small.posterior(wide[:, :30], draws=10**8),
+    lambda: small.sample(10**13),
+]:
+    with pytest.raises(ValueError, match="limit|at most"):
+        call()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+def test_what_is_past_a_limit_is_refused_under_a_memory_cap():
+    subprocess.run([sys.executable, "-c", LIMITS], check=True, timeout=200)
+
+
+def test_kernels_run_where_no_cache_can_be_written():
+    code = "import ppl_models as ppl; assert ppl.Categorical(prior=None).fit([0, 1, 1, 1]).probs_[0][1] == 0.75"
+    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | nowhere)

@@ -117,7 +117,9 @@ def test_a_grid_search_over_a_pipeline(name):
     X = CASES[name].data()
     pipeline = make_pipeline(FunctionTransformer(), new(name))
     step = pipeline.steps[-1][0]
-    search = GridSearchCV(pipeline, {f"{step}__prior": ["weak", None]}, cv=KFold(2), error_score="raise").fit(X)
+    option = {"prior": ["weak", None]} if "prior" in pipeline[-1].get_params() else {"random_state": [0, 1]}
+    grid = {f"{step}__{key}": values for key, values in option.items()}
+    search = GridSearchCV(pipeline, grid, cv=KFold(2), error_score="raise").fit(X)
     by_hand = np.mean([new(name).fit(X.iloc[a]).score(X.iloc[b]) for a, b in KFold(2).split(X)])
     assert search.cv_results_["mean_test_score"][0] == pytest.approx(by_hand)
 

@@ -48,6 +48,10 @@ def sheet(tmp_path, text, name="table.csv", **reading):
     return open_sheet(tmp_path / name, Reading(**reading))
 
 
+def read(table):
+    return pd.concat(table.frames({}))
+
+
 def cells(frame):
     return frame.astype(object).where(frame.notna(), None).to_dict("list")
 
@@ -60,7 +64,7 @@ def filled(table):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_variant_reads_as_the_clean_file(variant, tmp_path):
-    assert cells(sheet(tmp_path, VARIANTS[variant]).read({})) == EXPECTED
+    assert cells(read(sheet(tmp_path, VARIANTS[variant]))) == EXPECTED
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -68,7 +72,7 @@ def test_filling_changes_no_other_character(variant, tmp_path):
     before = VARIANTS[variant]
     after = filled(sheet(tmp_path, before)).decode()
     complete = EXPECTED | {"mass": [1.5, 2.5, 1200.25], "pain": ["None", "Mild", "None"], "n": [3, 7, -4]}
-    assert cells(sheet(tmp_path, after).read({})) == complete
+    assert cells(read(sheet(tmp_path, after))) == complete
     separator = sheet(tmp_path, before).separator
     pairs = zip(
         *(text.replace("\r", "\n").replace("\n", separator).split(separator) for text in (before, after)), strict=True
@@ -111,18 +115,18 @@ def test_any_text_beside_the_gaps_survives(seed, tmp_path, monkeypatch):
 )
 def test_what_is_in_doubt_is_named(text, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        sheet(tmp_path, text).read({})
+        read(sheet(tmp_path, text))
 
 
 def test_options_settle_the_doubt(tmp_path):
     table = sheet(
         tmp_path, "a;b;c\n1,234;NA;é\n-99;EU;e\n".encode("cp1252"), decimal=",", missing=["-99"], encoding="cp1252"
     )
-    assert cells(table.read({})) == {"a": [1.234, None], "b": ["NA", "EU"], "c": ["é", "e"]}
+    assert cells(read(table)) == {"a": [1.234, None], "b": ["NA", "EU"], "c": ["é", "e"]}
 
 
 def test_short_codes_keep_their_case(tmp_path):
-    assert cells(sheet(tmp_path, "gene,rh\nAA,+\nAa,-\naa,+\n").read({})) == {
+    assert cells(read(sheet(tmp_path, "gene,rh\nAA,+\nAa,-\naa,+\n"))) == {
         "gene": ["AA", "Aa", "aa"],
         "rh": list("+-+"),
     }
@@ -138,7 +142,7 @@ def test_a_workbook_keeps_its_other_cells_and_sheets(tmp_path):
     with pytest.raises(ValueError, match=r"'notes'.*--sheet"):
         open_sheet(tmp_path / "pets.xlsx")
     table = open_sheet(tmp_path / "pets.xlsx", Reading(sheet="Sheet"))
-    assert cells(table.read({})) == EXPECTED | {"twice": [None] * 3}
+    assert cells(read(table)) == EXPECTED | {"twice": [None] * 3}
     after = openpyxl.load_workbook(io.BytesIO(filled(table)))
     assert [cell.value for cell in after["Sheet"][5]] == ["008", "dog", 2.5, "Mild", 7, "=C4*2"]
     assert (after["Sheet"]["C5"].number_format, after["notes"]["A1"].value) == ("0.000", "kept")

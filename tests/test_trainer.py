@@ -98,3 +98,11 @@ def test_training_rows_never_calibrate_anomalies(tmp_path):
     new(validation_fraction=0).fit(X).save(tmp_path / "model.ppl")
     with pytest.raises(ValueError, match="rows that the fit did not see"):
         ppl.load(tmp_path / "model.ppl").anomaly_pvalues(X)
+
+
+def test_the_time_limit_holds_for_a_converged_checkpoint(tmp_path):
+    X = np.random.default_rng(0).integers(2, size=(60, 3))
+    model = ppl.FVSBN(checkpoint=tmp_path / "kept", tol=1.0, random_state=0).fit(X)
+    epochs = model.n_iter_
+    with pytest.warns(ConvergenceWarning, match="time_limit"):
+        assert model.set_params(tol=0, max_iter=epochs + 50, time_limit=1e-6).fit(X).n_iter_ == epochs + 1

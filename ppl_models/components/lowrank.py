@@ -25,6 +25,7 @@ from ppl_models.kernels.spectrum import Scatter
 
 _MOST_DENSE = 64  # columns over which scores, and a mixture's statistics, come faster from the full covariance
 _NOISE_SHARE = 0.05  # of a column's variance, which the weak prior adds to the scatter of its noise
+_SHORTEST = 1e-5  # factor, beside the longest
 
 
 def factors_of(params: Params, index: Any = ...) -> Factors:
@@ -211,7 +212,9 @@ class LowRankGaussian(DiagonalGaussian):
         # Given these extra vectors, the prior that is uniform in direction is a Gaussian one.
         d, q = len(self.columns), self.n_factors
         plain = params["loadings"] / self.prior["scale"][:, None]
-        roots = gaussian.invert_lower(torch.linalg.qr(plain, mode="r").R.mT).mT
+        _, lengths, axes = torch.linalg.svd(plain, full_matrices=False)
+        # A mode can hold a factor of no length, which no draw does. Its inverse would swamp the regression.
+        roots = axes.mT / lengths.maximum(_SHORTEST * (1 + lengths[..., :1]))[..., None, :]
         extra = torch.nn.functional.pad(roots @ normal((*roots.shape[:-1], d - q), plain, rng), (0, 0, 0, 1))
         coefficients, scatter, cells = self._regress(params, sums, torch.diag(self._tightness) + extra @ extra.mT, rng)
         scatter += self._plateau.extra_scatter(params["log_variances"].exp(), rng)

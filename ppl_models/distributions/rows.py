@@ -55,6 +55,23 @@ class Choice(dist.Categorical):
         return torch.searchsorted(running[:-1] / running[-1], uniforms, right=True)
 
 
+class Normal(dist.Normal):
+    """Its float64 noise comes from NumPy, which draws that twice as fast as torch does."""
+
+    def __init__(self, loc: Tensor | float, scale: Tensor | float, validate_args: bool = False) -> None:
+        super().__init__(loc, scale, validate_args=validate_args)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Normal":
+        return Normal(self.loc.expand(batch_shape), self.scale.expand(batch_shape))
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        white = noise.normal(self.shape(sample_shape), self.loc, noise.generator_from_torch())
+        return white.mul_(self.scale).add_(self.loc)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self.rsample(sample_shape).detach()
+
+
 class _Row(TorchDistribution):
     arg_constraints: ClassVar[dict] = {}
     support = constraints.dependent(event_dim=1)

@@ -20,10 +20,11 @@ SIMULATED_ROWS, FEW_SIMULATED_ROWS = 400, 48  # for each pattern of gaps, where 
 CALIBRATION_ROWS = 2000
 _HIDDEN_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8)
 _MASKS = 20  # random patterns of gaps, for each share
-_BLOCK_CELLS = 2**22
+_BLOCK_CELLS = 2**20
 _MOST_PAIRED = 24  # columns, for the regression to have a term for each pair
 _PAIR_PENALTY = 30.0
 _TAIL_WEIGHT = 2.0  # of the tails' spread among ordinary rows, beside the score's
+_TAIL_POINTS, _THINNEST = 20, 14.0  # quantiles that show how a tail falls, and the most nats that it adds
 
 Scorer = Callable[[Tensor], Tensor]
 
@@ -53,14 +54,14 @@ def surprise(judge: Judge, x: Tensor, scores: Tensor | None = None) -> np.ndarra
     """
     found, out = (judge.score(x) if scores is None else scores).numpy(), np.empty(len(x))
     gaps = x.isnan().numpy()
-    packed = np.packbits(gaps, axis=1)
+    packed = np.ascontiguousarray(np.packbits(gaps, axis=1))
     _, first, pattern = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
     order = np.argsort(pattern, kind="stable")
     edges = np.searchsorted(pattern[order], np.arange(len(first) + 1))
     step = max(1, _BLOCK_CELLS // judge.simulated.numel())
     for start in range(0, len(first), step):
-        masks = torch.from_numpy(gaps[first[start : start + step]])
-        masked = judge.simulated.masked_fill(masks[:, None], torch.nan).flatten(end_dim=1)
+        masks = gaps[first[start : start + step]]
+        masked = torch.from_numpy(np.where(masks[:, None], np.nan, judge.simulated.numpy())).flatten(end_dim=1)
         for i, reference in enumerate(np.sort(judge.score(masked).numpy().reshape(len(masks), -1)), start):
             rows = order[edges[i] : edges[i + 1]]
             out[rows] = _surprise_among(found[rows], reference)
@@ -83,10 +84,16 @@ def _terms(x: Tensor) -> np.ndarray:
 
 
 def _tails(x: Tensor, quantiles: Tensor) -> Tensor:
-    """For each row, the sum over its numbers of the log share of simulated ones that are as extreme."""
+    """For each row, the sum over its numbers of the log share of simulated ones that are as extreme.
+
+    Past the last of those the tail is exponential. Where they end in a heap, as on a bound, it is as thin as can be.
+    """
     cells, n = x.T.contiguous(), quantiles.shape[1]
     below, above = torch.searchsorted(quantiles, cells, right=True), n - torch.searchsorted(quantiles, cells)
     logs = ((1 + below.minimum(above)).double() / (n + 1)).log()
+    past = cells - cells.clamp(quantiles[:, :1], quantiles[:, -1:])
+    low, high = (end.std(1, keepdim=True) for end in (quantiles[:, :_TAIL_POINTS], quantiles[:, -_TAIL_POINTS:]))
+    logs -= (past.abs() / low.where(past < 0, high).clamp(min=1e-300)).clamp(max=_THINNEST)
     return logs.where(~(cells.isnan() | quantiles[:, :1].isnan()), 0.0).sum(0)
 
 

@@ -27,6 +27,7 @@ from ppl_models.io.partitions import Partitions
 from ppl_models.io.schema import Schema, encode
 from ppl_models.io.tables import Table, as_table, take_rows
 from ppl_models.kernels.chunks import fill_chunks
+from ppl_models.kernels.compiled import array
 from ppl_models.kernels.rows import Rows, unit_weights
 from ppl_models.kernels.sequences import SequenceRows, Sequences
 from ppl_models.kernels.spread import Spread
@@ -72,6 +73,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
     _kinds: ClassVar[Any]  # the column types that the model takes
     _methods: ClassVar[tuple] = ("em", "svi")
     _uses_y: ClassVar[bool] = False
+    _reads_by_chunk: ClassVar[bool] = False  # whether its verbs take cells that are stored by column
     _takes_partitions: ClassVar[bool] = False
     _sizes_batches: ClassVar[bool] = False  # whether ``batch_size`` may be None
 
@@ -246,13 +248,14 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         self._check_fitted()
         table = self._table(X)
         columns = self.schema_.locate(table, type(self).__name__, without)
-        return table, columns, self._grouped(table, encode(table, columns))
+        return table, columns, self._grouped(table, encode(table, columns, not self._reads_by_chunk))
 
     def _by_chunk(self, x: Tensor, shape: tuple[int, ...], function: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """Apply ``function`` to each chunk of the rows, for a result of ``shape`` for each row, on the CPU."""
         out, device = torch.from_numpy(np.empty((len(x), *shape))), self._device
         parts = self.family_.chunks(len(x)) if len(x) else []
-        return fill_chunks(out, lambda part: function(x[part].to(device), part), parts)
+        by_row = (lambda rows: torch.from_numpy(array(rows))) if x.stride(0) == 1 and x.is_cpu else (lambda rows: rows)
+        return fill_chunks(out, lambda part: function(by_row(x[part]).to(device), part), parts)
 
     def _observe(self, X: Any, y: Any) -> Any:
         """The cells that the story observes. A conditional model adds those of ``y``."""

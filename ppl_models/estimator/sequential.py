@@ -43,7 +43,7 @@ def is_text(schema: Schema) -> bool:
 class SequenceModel(ConjugateEstimator):
     """``X`` is one sequence or a list of them. A result has one part for each, and a score is one number for each."""
 
-    _has_rows = False
+    _has_rows = _reads_by_chunk = False
     _one_column: ClassVar[bool] = False  # whether a step is one value
 
     def _divisible(self) -> bool:

@@ -20,7 +20,7 @@ from ppl_models.io.partitions import Distributed, is_dask
 from ppl_models.io.tables import Table, as_table
 from ppl_models.kernels.rows import Rows
 
-_FOLDS = 10
+_FOLDS, _MOST_SAMPLED = 10, 2**31
 
 
 class RowVerbs(Fittable):
@@ -32,7 +32,7 @@ class RowVerbs(Fittable):
 
     def to_tensor(self, X: Any) -> Tensor:
         """``X`` as ``model_`` and ``guide_`` take it: flat float64 rows, categories from 0, and NaN in the gaps."""
-        return self._read(X)[2].to(self._device, copy=True)
+        return self._read(X)[2].to(self._device, copy=True, memory_format=torch.contiguous_format)
 
     def _scores(self, params: Params, x: Any) -> Tensor:
         return self._by_chunk(x, (), lambda rows, _: self.family_.log_prob(params, rows))
@@ -98,6 +98,10 @@ class RowVerbs(Fittable):
             random_state: makes the call repeatable. Without it, each call continues the model's own stream.
         """
         rng, n = self._generator(random_state), checks.whole_number(n, "n", least=0)
+        require(
+            n * len(self.schema_.columns) <= _MOST_SAMPLED,
+            f"One call draws at most {_MOST_SAMPLED:,} cells. Make several.",
+        )
         if given is None or (isinstance(given, Mapping) and not given):
             return self.schema_.decode(self.family_.simulate(self.params_, n, rng))
         return self.schema_.decode(self._draw_gaps(self._row_of(given).expand(n, -1), rng))

@@ -74,6 +74,13 @@ def _extrapolate(trail: list[_Pass], reach: np.ndarray) -> tuple[Params, np.ndar
     return target, length
 
 
+def _is_still(before: _Pass, after: _Pass) -> bool:
+    """With nothing hidden, one step reaches the mode."""
+    pairs = ((before.params[name].numpy(force=True), value.numpy(force=True)) for name, value in after.params.items())
+    with np.errstate(invalid="ignore"):
+        return all(((old == new) | (np.abs(old - new) <= 1e-12 * np.abs(old))).all() for old, new in pairs)
+
+
 class _Climb:
     """A batch of restarts, which leave it as they converge, break or fall behind."""
 
@@ -133,6 +140,8 @@ class _Climb:
             trail = [*trail[-2:], self._pass(params)] if self.settings.tol else [self._pass(params)]
             self._record(trail[-1].objective)
             converged, broken = self._converged(), np.isneginf(trail[-1].objective)
+            if len(trail) > 1 and not self.family.has_local_optima and _is_still(*trail[-2:]):
+                converged[:] = True
             ended = (converged | (len(self.history) >= self.settings.max_iter or time_left() < 0)) & ~broken
             for i in np.flatnonzero(ended):
                 history = np.array(self.history)[:, self.running[i]]

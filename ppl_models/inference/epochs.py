@@ -212,4 +212,4 @@ class Epochs(Course):
                 f"The validation score was not finite in any of {len(self.at.history)} epochs. Lower learning_rate."
             )
         params = self.learner.params({name: value.double() for name, value in self.best.items()})
-        return Fit(params, np.array(self.at.history), self.at.cuts >= _CUTS)
+        return Fit(params, np.array(self.at.history), self.at.cuts >= _CUTS and not self.stopped)

@@ -13,9 +13,11 @@ from torch import Tensor
 from ppl_models.components.base import Params, Quantity
 from ppl_models.inference.runtime import isolated
 from ppl_models.kernels.chunks import Sums, chunks, fill_chunks, split
+from ppl_models.kernels.noise import one_stream
 from ppl_models.kernels.rows import Rows
 
-_STORY_CELLS = 2**20  # simulated in one run of a story
+_STORY_CELLS = 2**20  # in one run of a story over many draws
+_SIMULATED_CELLS = 2**18  # and in one over many rows, which then stay in the cache
 
 
 class Settings(NamedTuple):
@@ -50,6 +52,7 @@ class Family(ABC):
 
     n_parameters: int
     score_kind = "exact"
+    draws_for_a_mean = 128  # of ``gap_draws``
     has_costly_scores = False  # whether a score takes a network or many mixtures
 
     @property
@@ -162,8 +165,8 @@ class StoryFamily(Family):
         return chunks(n, self.row_width, self.row_cost)
 
     def simulate(self, params: Params, n: int, rng: np.random.Generator) -> Tensor:
-        story, step = pyro.poutine.condition(self.story, self.sites(params)), max(1, _STORY_CELLS // self.n_columns)
-        with isolated(rng, device_of(params)):
+        story, step = pyro.poutine.condition(self.story, self.sites(params)), max(1, _SIMULATED_CELLS // self.n_columns)
+        with isolated(rng, device_of(params)), one_stream():
             if 0 < n <= step:
                 return story(n=n).cpu()
             out = torch.from_numpy(np.empty((n, self.n_columns)))

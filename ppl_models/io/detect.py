@@ -199,6 +199,21 @@ def is_zeros_and_ones(table: Table) -> bool:
     return not any(((block != 0) & (block != 1) & (block == block)).any() for block in blocks)
 
 
+def _few_integers(table: Table) -> list[tuple] | None:
+    """Each column's values, if all are whole numbers from 0 to ``_FEW_VALUES`` and no column is empty."""
+    numbers = table.numbers(list(range(table.width)))
+    if numbers is None or not numbers.size or any(dtype.lower().startswith("bool") for dtype in table.dtypes):
+        return None
+    seen, places = np.zeros((table.width, _FEW_VALUES + 2), bool), (_FEW_VALUES + 2) * np.arange(table.width)
+    for block in np.array_split(numbers, -(-numbers.size // 2**16)):
+        codes = np.fmin(block, _FEW_VALUES + 1).clip(0).astype(np.intp)  # a gap gets the last code
+        if ((codes.clip(max=_FEW_VALUES) != block) & (block == block)).any():
+            return None
+        seen.ravel()[codes + places] = True
+    found = [tuple(np.flatnonzero(own).tolist()) for own in seen[:, :-1]]
+    return found if all(found) and table.n >= 2 * (_FEW_VALUES + 1) else None
+
+
 def not_variables(table: Table, declared: Mapping[Any, str]) -> dict[Any, str]:
     """What each column holds that is not ``declared`` and cannot be modelled."""
     found = {}
@@ -224,6 +239,9 @@ def detect_schema(
             for name, dtype in zip(table.names, table.dtypes)
         )
         return Schema(tuple(coins), tuple(table.names), table.container, table.flat)
+    if kinds == ("categorical",) and not declared and (values := _few_integers(table)):
+        dice = map(Column, table.names, ["categorical"] * table.width, table.dtypes, values)
+        return Schema(tuple(dice), tuple(table.names), table.container, table.flat)
     if kinds == ("real",) and not declared and (numbers := table.numbers(list(range(table.width)))) is not None:
         # Only a column that starts with whole numbers can be an identifier.
         suspects = (numbers[:_ENOUGH_ROWS] == np.rint(numbers[:_ENOUGH_ROWS])).all(0) & table.named

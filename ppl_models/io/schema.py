@@ -97,7 +97,7 @@ class Schema:
         return cls(tuple(columns), tuple(names), container, bool(fields["flat"]), row_shape)
 
 
-def _encode_block(table: Table, columns: dict[int, Column]) -> np.ndarray | None:
+def _encode_block(table: Table, columns: dict[int, Column], by_row: bool) -> np.ndarray | None:
     """Encode numeric columns all at once. Anything that needs a lookup or an error message gives None."""
     real = all(column.kind in ("real", "integer") for column in columns.values())
     integers = not real and all(column.first_integer is not None for column in columns.values())
@@ -105,11 +105,13 @@ def _encode_block(table: Table, columns: dict[int, Column]) -> np.ndarray | None
     if numbers is None or not numbers.size:
         return None
     if real:
-        if numbers.dtype != np.float64 or not numbers.flags.c_contiguous:
+        if numbers.dtype != np.float64 or not (
+            numbers.flags.c_contiguous or (numbers.flags.f_contiguous and not by_row)
+        ):
             source, numbers, step = numbers, np.empty(numbers.shape), max(256, _BLOCK // len(columns))
             for start in range(0, table.n, step):  # a frame is stored by column, and transposes faster in blocks
                 numbers[start : start + step] = source[start : start + step]
-        if np.einsum("i,i", *[numbers.ravel()] * 2) < LARGEST**2:  # one pass settles it, unless there are gaps
+        if np.einsum("i,i", *[numbers.ravel("K")] * 2) < LARGEST**2:  # one pass settles it, unless there are gaps
             return numbers
         return None if max(np.fmax.reduce(numbers, None), -np.fmin.reduce(numbers, None)) > LARGEST else numbers
     step = max(1, _BLOCK // len(columns))
@@ -124,9 +126,12 @@ def _encode_block(table: Table, columns: dict[int, Column]) -> np.ndarray | None
     return out
 
 
-def encode(table: Table, columns: dict[int, Column]) -> Tensor:
-    """These columns as a float64 tensor on the CPU. It may share memory with the input, so never write to it."""
-    out = _encode_block(table, columns)
+def encode(table: Table, columns: dict[int, Column], by_row: bool = True) -> Tensor:
+    """These columns as a float64 tensor on the CPU. It may share memory with the input, so never write to it.
+
+    Unless it must be stored ``by_row``, a frame of floats is not copied.
+    """
+    out = _encode_block(table, columns, by_row)
     if out is None:
         out = np.empty((table.n, len(columns)))
         for target, (j, column) in zip(out.T, columns.items()):

@@ -1,8 +1,8 @@
 """One view of the containers that users pass in, and the way back out to each."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,17 @@ from ppl_models.io.columns import Column, preview
 from ppl_models.io.partitions import is_dask
 
 _dtype_name = cache(str)  # NumPy takes microseconds to spell a dtype
+
+
+@lru_cache(64, typed=True)
+def _index(*names: Any) -> pd.Index:
+    """pandas takes longer to make this than a small model does to answer."""
+    return pd.Index(list(names))
+
+
+def _are_numbers(columns: Iterable[Column]) -> bool:
+    """Whether every value is its code, or its code plus a whole number."""
+    return all(not column.categories or column.first_integer is not None for column in columns)
 
 
 def cast(values: np.ndarray, dtype: Any) -> np.ndarray:
@@ -62,13 +73,14 @@ class Table:
     def replaced(self, columns: Mapping[int, Column], values: np.ndarray, only_gaps: bool) -> Any:
         """A copy of the input with the encoded ``values`` in these positions' gaps, or in all their cells."""
         dtype = self.source.dtype
-        labelled = any(column.categories for column in columns.values())
         if any(isinstance(label, str) for column in columns.values() for label in column.categories):
             dtype = np.dtype(object)
         elif not only_gaps and dtype.kind in "iub" and not all(column.categories for column in columns.values()):
             dtype = np.dtype(float)
-        if not labelled and list(columns) == list(range(self.width)) and dtype.kind == "f" and dtype.itemsize <= 8:
-            return self._out(values.astype(dtype, copy=False))  # observed cells come through encoding unchanged
+        is_whole = list(columns) == list(range(self.width)) and _are_numbers(columns.values())
+        if is_whole and dtype.kind == "f" and dtype.itemsize <= 8:  # observed cells come through encoding unchanged
+            firsts = np.array([column.first_integer or 0 for column in columns.values()])
+            return self._out((values + firsts if firsts.any() else values).astype(dtype, copy=False))
         out = self.source.astype(dtype)
         for encoded, (j, column) in zip(values.T, columns.items()):
             cells = pd.isna(out[:, j]) if only_gaps else slice(None)
@@ -85,7 +97,7 @@ class Table:
         dtype = np.dtype(columns[0].dtype)
         if dtype.kind in "iub" and any(c.kind == "real" or (expected and c.kind == "count") for c in columns):
             dtype = np.dtype(float)
-        if all(not column.categories or column.first_integer is not None for column in columns):
+        if _are_numbers(columns):
             firsts = np.array([column.first_integer or 0 for column in columns])
             values = values + firsts if firsts.any() else values
             if dtype.kind != "O":
@@ -155,6 +167,11 @@ class PandasTable(Table):
             return pd.Series(encoded)
         return cls._typed(column.decode(encoded), column.dtype)
 
+    @property
+    def _is_block(self) -> bool:
+        """Whether all the columns share a NumPy dtype of floats, so that it can be treated as one array."""
+        return len(set(self.dtypes)) == 1 and self.dtypes[0] in ("float64", "float32")
+
     def _filled(self, j: int, column: Column, encoded: np.ndarray, only_gaps: bool) -> pd.Series | None:
         old = self.series(j)
         gaps = old.isna().to_numpy()
@@ -173,9 +190,9 @@ class PandasTable(Table):
         return pd.Series(out, dtype=old.dtype, copy=False)
 
     def replaced(self, columns: Mapping[int, Column], values: np.ndarray, only_gaps: bool) -> Any:
-        real = list(columns) == list(range(self.width)) and not any(column.categories for column in columns.values())
-        if real and set(self.dtypes) == {"float64"}:
-            return self._out(pd.DataFrame(values, self.source.index, self.source.columns, copy=False))
+        if self._is_block and list(columns) == list(range(self.width)) and _are_numbers(columns.values()):
+            cells = Table(self.source.to_numpy(), False).replaced(columns, values, only_gaps)
+            return self._out(pd.DataFrame(cells, self.source.index, self.source.columns, copy=False))
         out = self.source.copy()
         for encoded, (j, column) in zip(values.T, columns.items()):
             if (new := self._filled(j, column, encoded, only_gaps)) is not None:
@@ -185,12 +202,14 @@ class PandasTable(Table):
     def beside(self, values: np.ndarray, names: Any) -> Any:
         if values.ndim == 1:
             return pd.Series(values, self.source.index, name=names, copy=False)
-        return pd.DataFrame(values, self.source.index, names, copy=False)
+        return pd.DataFrame(values, self.source.index, _index(*names).copy(), copy=False)
 
     @classmethod
     def build(cls, columns: Sequence[Column], values: np.ndarray, flat: bool, expected: bool) -> Any:
-        if all(column.dtype == "float64" and not column.categories for column in columns):
-            frame = pd.DataFrame(values, columns=[column.name for column in columns], copy=False)
+        dtype, names = columns[0].dtype, _index(*(column.name for column in columns)).copy()
+        is_plain = dtype == "float64" or (dtype in ("int64", "uint8", "bool") and all(c.categories for c in columns))
+        if is_plain and all(column.dtype == dtype for column in columns) and _are_numbers(columns):
+            frame = pd.DataFrame(Table.build(columns, values, False, expected), columns=names, copy=False)
         else:
             frame = pd.DataFrame({c.name: cls._new(c, encoded, expected) for c, encoded in zip(columns, values.T)})
         return frame.iloc[:, 0] if flat else frame

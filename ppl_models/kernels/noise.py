@@ -1,13 +1,30 @@
 """Random numbers in bulk."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
 
+_stream = threading.local()
+
 
 def generator_from_torch() -> np.random.Generator:
     """A generator that follows torch's seed, as a distribution's ``sample`` must. NumPy draws float64 faster."""
-    return np.random.Generator(np.random.SFC64(int(torch.randint(2**62, ()))))
+    return getattr(_stream, "shared", None) or np.random.Generator(np.random.SFC64(int(torch.randint(2**62, ()))))
+
+
+@contextmanager
+def one_stream() -> Iterator[None]:
+    """While nobody seeds torch again, all the sites of a story can share a generator, which is slow to make."""
+    before, _stream.shared = getattr(_stream, "shared", None), None
+    _stream.shared = generator_from_torch()
+    try:
+        yield
+    finally:
+        _stream.shared = before
 
 
 def normal(shape: tuple[int, ...], like: Tensor, rng: np.random.Generator) -> Tensor:

@@ -37,6 +37,8 @@ def count_rows(x: Tensor | None, n: int | None) -> int:
 class StateFamily(ConjugateFamily):
     """The exact routes. A single distribution takes them as they are, with its one state; a mixture adds weights."""
 
+    draws_for_a_mean = 1
+
     def __init__(self, component: Component, prior: Params, flat: bool) -> None:
         component.check_prior(prior)
         self.component, self.prior, self.n_states = component.with_prior(prior, flat), prior, component.n_states
@@ -176,6 +178,7 @@ class StateFamily(ConjugateFamily):
 class StateModel(ConjugateEstimator):
     """An estimator over a ``StateFamily``. A model supplies ``_component``, and the family's class."""
 
+    _reads_by_chunk = True
     family_: StateFamily
 
     def _component(self, columns: tuple[Column, ...], device: torch.device) -> Component:

@@ -1,7 +1,7 @@
 """What the command does: from files to a model, and from a model back to files."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,7 +15,9 @@ from ppl_models.io.atomic import replacing, write_atomically
 from ppl_models.io.columns import Column, preview
 from ppl_models.io.sheets import Delimited, Reading, Sheet, format_of, open_sheet, write_frames
 from ppl_models.io.sheets.base import BLOCK_CELLS
+from ppl_models.io.spill import spilled
 
+_MOST_REPORTED = 2**22  # cells
 Say = Callable[[str], None]
 STANDARD_OUTPUT = Path("-")
 
@@ -70,13 +72,37 @@ def _write_report(model: Any, sheet: Sheet, frame: pd.DataFrame, output: Path, s
     say(f"Wrote {output}.")
 
 
+def _counted(frames: Iterator[pd.DataFrame], say: Say) -> Iterator[pd.DataFrame]:
+    gaps = 0
+    with progress_bar("Rows", None, True) as bar:
+        for frame in frames:
+            gaps, width, rows = gaps + int(frame.isna().sum().sum()), frame.shape[1], bar.n + len(frame)
+            bar.update(len(frame))
+            yield frame
+    say(f"Read {rows:,} rows of {width:,} columns, with {gaps:,} gaps.")
+
+
+def _some_rows(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    """All the rows, or every second, fourth and so on, until few enough are left."""
+    kept, step = list[pd.DataFrame](), 1
+    for frame in frames:
+        kept.append(frame[::step].copy())
+        while sum(part.size for part in kept) > _MOST_REPORTED:
+            kept, step = [pd.concat(kept)[::2].copy()], 2 * step
+    return pd.concat(kept)
+
+
 def fit(data: Path, reading: Reading, output: Path, page: Path | None, types: Mapping, say: Say, **more: Any) -> None:
     sheet = open_sheet(data, reading)
     declared = {sheet.find(name): kind for name, kind in types.items()}
     bounds = {sheet.find(name): pair for name, pair in more.pop("bounds", {}).items()}
-    frame = sheet.read(declared)
-    say(f"Read {len(frame):,} rows of {frame.shape[1]:,} columns, with {frame.isna().sum().sum():,} gaps.")
-    model = ppl.auto_fit(frame, column_types=declared, bounds=bounds, **more)
+    with spilled(_counted(sheet.frames(declared), say)) as table:
+        model = ppl.auto_fit(table, column_types=declared, bounds=bounds, **more)
+        frame = (
+            table
+            if isinstance(table, pd.DataFrame) or page is None
+            else _some_rows(map(table.read, range(table.count)))
+        )
     board = model.leaderboard_
     name = "Blend" if "Blend" in board.index else board["weight"].idxmax()
     say(f"Of {len(board)} candidates, {name} won, with {board['log_likelihood'][name]:.3f} held-out nats a row.")
@@ -88,7 +114,7 @@ def fit(data: Path, reading: Reading, output: Path, page: Path | None, types: Ma
 
 def report(path: Path, data: Path, reading: Reading, output: Path, say: Say) -> None:
     model, sheet = _table_model(path), open_sheet(data, reading)
-    frame = pd.concat([sheet.typed(block.cells, model.schema_.columns) for block in sheet.blocks()])
+    frame = _some_rows(sheet.typed(block.cells, model.schema_.columns) for block in sheet.blocks())
     require(len(frame) > 0, f"{data} has no rows.")
     _write_report(model, sheet, frame, output, say)
 

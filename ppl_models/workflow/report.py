@@ -143,8 +143,8 @@ def render_report(model: Any, frame: pd.DataFrame, title: str, line: str = "row"
     members = _members(model)
     what = f"a blend of {len(members)} models" if members[0][1] is not model else f"a {members[0][0]}"
     text = (
-        f"{len(frame):,} rows of {len(model.schema_.columns):,} modelled columns, described by {what} with "
-        f"{model.n_parameters_:,} parameters. This page shows some of the rows, so share it as you would the data."
+        f"This report covers {len(frame):,} rows of {len(model.schema_.columns):,} columns. The model is {what} with "
+        f"{model.n_parameters_:,} parameters. The page shows some of the rows, so share it as you would the data."
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the page gives the diagnosis, and a font may lack a label's letters

@@ -1,5 +1,6 @@
 """A table in a file, which is read a block of rows at a time."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import pandas as pd
 
 from ppl_models.io.columns import Column, preview
 
-BLOCK_CELLS = 2**19
+BLOCK_CELLS, _TYPING_BLOCKS = 2**19, 8
 Fill = Callable[[pd.DataFrame], pd.DataFrame]
 
 
@@ -70,12 +71,19 @@ class Sheet(ABC):
             raise self.error(f"there is no column {name!r}. The columns are {preview(self.names, 30)}.")
         return found[0]
 
-    def read(self, declared: Mapping[str, str]) -> pd.DataFrame:
-        """The whole table, indexed by line number."""
-        cells = pd.concat([block.cells for block in self.blocks()])
+    def frames(self, declared: Mapping[str, str]) -> Iterator[pd.DataFrame]:
+        """The table, indexed by line number. A very large one comes in several frames, typed like the first."""
+        blocks = (block.cells for block in self.blocks())
+        cells = pd.concat(itertools.islice(blocks, _TYPING_BLOCKS))
         if cells.empty:
             raise self.error("there are no rows under the header.")
-        return self.guessed(cells, declared)
+        first = self.guessed(cells, declared)
+        kinds = {name: "real" if values.dtype.kind in "fiu" else "categorical" for name, values in first.items()}
+        yield first
+        del cells, first
+        yield from (
+            self.guessed(cells, kinds | {k: v for k, v in declared.items() if v == "ignore"}) for cells in blocks
+        )
 
     def typed(self, cells: pd.DataFrame, columns: Sequence[Column]) -> pd.DataFrame:
         """A model's columns, as it takes them."""

@@ -10,11 +10,13 @@ from typing import Any, BinaryIO
 
 import clevercsv
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ppl_models.io.columns import Column
 from ppl_models.io.sheets.base import Fill, Reading
 from ppl_models.io.sheets.layout import Laid, Record
-from ppl_models.io.sheets.text import guarded
+from ppl_models.io.sheets.text import FORMULA, guarded
 
 _SEPARATORS, _SNIFFED_LINES, _SNIFFED_CHARACTERS = [",", ";", "\t", "|"], 200, 2**16
 _MARK = "\ufeff"
@@ -74,7 +76,7 @@ class Delimited(Laid):
             pieces = list(map(self.separator.join, spans))
         pieces += [""] * (max(edits) + 1 - len(pieces))
         for j, cell in edits.items():
-            pieces[j] = _quoted(cell, self.separator)
+            pieces[j] = cell
         return self.separator.join(pieces) + record.raw[len(body) :]
 
     def write_filled(self, file: BinaryIO, columns: Sequence[Column], fill: Fill) -> None:
@@ -85,19 +87,26 @@ class Delimited(Laid):
         for block in self.blocks():
             edits: dict[int, dict[int, str]] = defaultdict(dict)
             for name, gaps, values in self.changes(block, columns, fill):
-                for line, cell in zip(block.cells.index[gaps].tolist(), self.spelled(name, values)):
-                    edits[line][places[name]] = cell
+                codes, distinct = pd.factorize(values)
+                cells, j = [_quoted(cell, self.separator) for cell in self.spelled(name, distinct)], places[name]
+                for line, code in zip(block.cells.index[gaps].tolist(), codes.tolist()):
+                    edits[line][j] = cells[code]
             rows = (self._patched(row, edits[row.line]) if row.line in edits else row.raw for row in block.source)
             file.write(encode("".join(rows)))
 
     @staticmethod
     def write(file: BinaryIO, path: Path, frames: Iterable[pd.DataFrame], like: Any) -> None:
+        frames = itertools.chain([next(frames := iter(frames))], frames)  # the mark shows once a block has been read
         separator, mark = (like.separator, like.mark or ".") if isinstance(like, Delimited) else (",", ".")
         if (is_tsv := path.suffix.lower() == ".tsv") or (path.suffix.lower() == ".csv" and separator == "\t"):
             separator = "\t" if is_tsv else ","
 
         def safe(values: pd.Series) -> pd.Series:
-            return values if values.dtype.kind != "O" else values.map(lambda cell: guarded(str(cell)), "ignore")
+            if values.dtype.kind != "O":
+                return values
+            risky = pc.match_substring_regex(pa.array(text := values.astype("string[pyarrow]")), f"^{FORMULA}")
+            risky = risky.fill_null(False).to_numpy(zero_copy_only=False)
+            return text.mask(risky, text[risky].map(guarded)) if risky.any() else text
 
         for i, frame in enumerate(frames):
             text = pd.DataFrame({guarded(str(name)): safe(values) for name, values in frame.items()})

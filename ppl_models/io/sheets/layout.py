@@ -1,5 +1,6 @@
 """Finding the table among the rows of a text file or a worksheet: its header, and the rows that are not data."""
 
+import gc
 import itertools
 import re
 from collections import Counter
@@ -7,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 
 from ppl_models.io.sheets.base import BLOCK_CELLS, Block
 from ppl_models.io.sheets.text import TextSheet, unguarded
 
-_HEAD_ROWS = 200
+_HEAD_ROWS, _STYLE_ROWS = 200, 2000
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt):?", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?\d*[.,]?\d+")
 
@@ -24,6 +26,17 @@ class Record(NamedTuple):
 
 def _filled(record: Record) -> list[int]:
     return [j for j, cell in enumerate(record.cells) if cell.strip()]
+
+
+def _take(records: Iterator[Record], n: int) -> list[Record]:
+    """Python would search all that it holds for cycles, again and again, while these lists pile up."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        return list(itertools.islice(records, n))
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Laid(TextSheet):
@@ -91,15 +104,18 @@ class Laid(TextSheet):
 
     def blocks(self) -> Iterator[Block]:
         records, size = self.records(), max(_HEAD_ROWS + self.header.line, BLOCK_CELLS // len(self.header.cells))
-        ahead = list(itertools.islice(records, size))
+        ahead = _take(records, size)
         while batch := ahead:
-            if len(ahead := list(itertools.islice(records, size))) < _HEAD_ROWS:  # the last rows are judged together
+            if len(ahead := _take(records, size)) < _HEAD_ROWS:  # the last rows are judged together
                 batch, ahead = batch + ahead, []
             rows = self._data(batch, not ahead)
-            columns = list(zip(*(row.cells for row in rows))) or [()] * len(self.header.cells)
-            for j in set(range(len(columns))) - set(self.positions):
+            width = len(self.header.cells)
+            flat = pa.array(list(itertools.chain.from_iterable(row.cells for row in rows)), pa.string())
+            for j in set(range(width)) - set(self.positions):
                 if stray := next((row for row in rows if row.cells[j].strip()), None):
                     raise self.error(f"{stray.cells[j]!r} lies in a column that has no name.", stray.line)
-            cells = {name: pd.array(columns[j], "string[pyarrow]") for name, j in zip(self.names, self.positions)}
+            cells = {name: pd.arrays.ArrowStringArray(flat[j::width]) for name, j in zip(self.names, self.positions)}
             frame = pd.DataFrame(cells, pd.Index([row.line for row in rows], "int64"))
-            yield Block(pd.DataFrame({name: text.str.strip() for name, text in frame.items()}), batch)
+            frame = pd.DataFrame({name: text.str.strip() for name, text in frame.items()})
+            vars(self).setdefault("_head", frame[:_STYLE_ROWS])
+            yield Block(frame, batch)

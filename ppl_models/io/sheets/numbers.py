@@ -1,10 +1,13 @@
 """Numbers as people spell them."""
 
 import re
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 _GROUPERS = {".": ",", ",": "."}
 _SPACES = " \u00a0\u202f'\u2019"
@@ -36,6 +39,16 @@ def has_mark(cells: pd.Series) -> np.ndarray:
     return cells.str.contains("[.,]").to_numpy(bool)
 
 
+def plain(cells: pd.Series) -> np.ndarray | None:
+    """The usual case, many times faster: every cell is empty or a finite number as a program writes it."""
+    text = pa.array(cells)
+    try:
+        found = pc.if_else(pc.equal(text, ""), None, text).cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    return found.to_numpy(zero_copy_only=False) if pc.all(pc.is_finite(found)).as_py() else None
+
+
 def parse(cells: pd.Series, mark: str) -> np.ndarray:
     plain = cells.str.replace(f"[+{_GROUPERS[mark]}{_SPACES}]", "", regex=True)
     return (plain if mark == "." else plain.str.replace(",", ".")).astype("float64[pyarrow]").to_numpy(float)
@@ -59,5 +72,6 @@ class Style(NamedTuple):
         return cls(mark, decimals, *(("", "") if not unit else (unit[0], "") if not unit.start() else ("", unit[0])))
 
     def spell(self, value: float) -> str:
-        digits = np.format_float_positional(abs(value), min_digits=self.decimals, trim="k").rstrip(".")
+        whole, _, fraction = (text if "e" not in (text := repr(abs(value))) else f"{Decimal(text):f}").partition(".")
+        digits = f"{whole}.{fraction.rstrip('0').ljust(self.decimals, '0')}".rstrip(".")
         return "-" * bool(value < 0) + self.before + digits.replace(".", self.mark) + self.after

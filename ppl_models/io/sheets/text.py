@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -15,17 +16,17 @@ from ppl_models.io.sheets.base import Sheet
 
 GAPS = ["na", "n/a", "n.a.", "<na>", "#n/a", "#na", "nan", "null", "\\n", "?", ".", "-", "--", "\u2013", "\u2014"]
 _NUMBER_GAPS = ["none", "nil", "missing", "unknown", "#div/0!", "#value!", "#num!"]  # among labels these are answers
-_FORMULA = r"\s*(?:[=@]|[+-].*[A-Za-z(=])"
-_FEW_LABELS, _MOSTLY = 10, 0.8
+FORMULA = r"\s*(?:[=@]|[+-].*[A-Za-z(=])"
+_FEW_LABELS, _MOSTLY, _MOST_REMEMBERED = 10, 0.8, 2**14
 
 
 def guarded(label: str) -> str:
     """A spreadsheet takes what follows an apostrophe as text, and so runs no formula."""
-    return f"'{label}" if re.match(_FORMULA, label) and not re.fullmatch(r"[+-][\d.,]+[eE][+-]?\d+", label) else label
+    return f"'{label}" if re.match(FORMULA, label) and not re.fullmatch(r"[+-][\d.,]+[eE][+-]?\d+", label) else label
 
 
 def unguarded(cell: str) -> str:
-    return unicodedata.normalize("NFC", re.sub(f"^'(?={_FORMULA})", "", cell))
+    return unicodedata.normalize("NFC", re.sub(f"^'(?={FORMULA})", "", cell))
 
 
 def _key(label: str) -> str:
@@ -33,14 +34,17 @@ def _key(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", unguarded(label)).casefold().split()).removesuffix(".")
 
 
-def _one_case(cells: pd.Series) -> pd.Series:
+def _one_case(cells: pd.Series, spelling: dict[str, str]) -> pd.Series:
     """Labels that have one key take their commonest spelling, but for short codes such as Aa and aa."""
     codes, found = pd.factorize(cells)
-    labels, spelling = list(map(unguarded, found.tolist())), dict[str, str]()
+    labels = list(map(unguarded, found.tolist()))
     keys = [label if len(label) == 2 and _key(label) != "no" else _key(label) for label in labels]
     for i in np.argsort(-np.bincount(codes, minlength=len(labels)), kind="stable").tolist():
         spelling.setdefault(keys[i], labels[i])
-    return pd.Series(np.array([spelling[key] for key in keys], object)[codes], cells.index)
+    merged = pd.Series(np.array([spelling[key] for key in keys], object)[codes], cells.index)
+    if len(spelling) > _MOST_REMEMBERED:  # they are not categories
+        spelling.clear()
+    return merged
 
 
 class TextSheet(Sheet):
@@ -48,9 +52,11 @@ class TextSheet(Sheet):
 
     usual_mark: str | None = "."  # where the file shows no other
 
+    _head: pd.DataFrame  # the first rows, once a block has been read
+
     @cached_property
-    def _head(self) -> pd.DataFrame:
-        return next(self.blocks()).cells[:2000]
+    def _spellings(self) -> dict[Any, dict[str, str]]:
+        return defaultdict(dict)
 
     def _present(self, cells: pd.Series, as_number: bool, keep: Any = ()) -> pd.Series:
         """The cells that are not gaps."""
@@ -70,6 +76,8 @@ class TextSheet(Sheet):
 
     def _numbers(self, cells: pd.Series, surely: bool) -> pd.Series | None:
         """The column as numbers. Unless it ``surely`` holds them, None if it holds labels or keys."""
+        if self.mark == "." and self.reading.missing is None and (values := numbers.plain(cells)) is not None:
+            return pd.Series(values, cells.index) if surely or not numbers.is_key(cells) else None
         text = numbers.bare(self._present(cells, True))
         marks = self.reading.decimal or (",." if self.mark == "," else ".,")
         fits = {marks[0]: numbers.is_number(text, marks[0])}
@@ -109,7 +117,7 @@ class TextSheet(Sheet):
                     "Pass --missing NA for a gap, or --missing '' for a code.",
                     cells.index[(cells == "NA").argmax()],
                 )
-        return _one_case(self._present(cells, False, keep)).reindex(cells.index)
+        return _one_case(self._present(cells, False, keep), self._spellings[cells.name]).reindex(cells.index)
 
     def guessed(self, cells: pd.DataFrame, declared: Mapping[str, str]) -> pd.DataFrame:
         def column(name: str) -> pd.Series:

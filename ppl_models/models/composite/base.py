@@ -18,7 +18,7 @@ from ppl_models.io.tables import as_table
 from ppl_models.kernels.grid import FEW_LEVELS, Grid
 from ppl_models.models.mixture import Mixture
 
-_DRAWS = ((0.3, 128), (0.05, 24), (0.005, 4))  # for a member with at least this part of the largest share of a row
+_SHARES, _FEWER = torch.tensor([0.005, 0.05, 0.3]), torch.tensor([0, 1 / 32, 1 / 4, 1])
 _BLOCK_CELLS = 2**20
 _PLAUSIBLE = 0.3  # of the likeliest level's probability
 _STAND_IN_ROWS, _STAND_IN_STATES = 20_000, 32
@@ -67,14 +67,17 @@ def averaged(parts: Sequence[Part], shares: Tensor, x: Tensor, columns: Sequence
     gaps, rng = x.isnan(), np.random.default_rng(0)
     tallies = {j: x.new_zeros(len(x), size) for j, size in enumerate(sizes) if size and gaps[:, j].any()}
     means, total, shares = torch.zeros_like(x), x.new_zeros(len(x), 1), shares * gaps.any(1)
+    is_tallied = gaps[:, list(tallies)].any(1)
     for (family, params), own in zip(parts, shares / shares.amax(0).clamp(min=1e-300)):
-        for (least, copies), most in zip(_DRAWS, (2, *(tier[0] for tier in _DRAWS))):
-            chosen = ((own >= least) & (own < most)).nonzero()[:, 0]
-            for rows in chosen.split(max(1, _BLOCK_CELLS // (copies * x.shape[1]))) if len(chosen) else ():
+        # A part with a small share of a row gets fewer draws, or none.
+        most = torch.full_like(own, family.draws_for_a_mean).masked_fill(is_tallied, Family.draws_for_a_mean)
+        counts = (most * _FEWER.to(own)[torch.bucketize(own, _SHARES.to(own))]).ceil().long()
+        for copies in counts[counts > 0].unique().tolist():
+            for rows in (counts == copies).nonzero()[:, 0].split(max(1, _BLOCK_CELLS // (copies * x.shape[1]))):
                 drawn, weights = family.gap_draws(params, x[rows], copies, rng), own[rows, None]
                 means[rows] += weights * drawn.mean(1)
                 total[rows] += weights
-                for j, tally in tallies.items():
+                for j, tally in tallies.items() if is_tallied[rows].any() else ():
                     states = (drawn[..., j] - firsts[j]).clamp(0, sizes[j] - 1).long()
                     tally[rows] = tally[rows].scatter_add(1, states, (weights / copies).expand(-1, copies))
     means /= total

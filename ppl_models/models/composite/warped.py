@@ -78,6 +78,7 @@ class WarpedFamily(Family):
         half = np.where(flips, half / 2, 1 - half / 2)
         points = np.concatenate([half, 1 - half]) if n_points > 1 else np.full_like(half, 0.5)
         self.points = torch.from_numpy(points).to(warp.grid.low)
+        self.draws_for_a_mean = max(self.inner.draws_for_a_mean, 24 if warp.n_parameters or warp.n_spread else 1)
         self.stand_in: StandIn | None = None
 
     @property

@@ -24,7 +24,8 @@ class Contrastive(Learner):
 
     learning_rate = 0.01
     clip = None
-    annealing_steps = 400  # in a validation
+    annealing_steps = 400  # in a validation; fewer while so few steps of training have left the weights small
+    steps = 0
 
     def __init__(
         self,
@@ -37,6 +38,7 @@ class Contrastive(Learner):
     ) -> None:
         self.family, self.moves, self.rng = family, moves or (3 if family.size < _SMALL else 1), rng
         self.judged_every = self.annealing_steps * (1 if family.size < _SMALL else 5)
+        self.steps_an_epoch = rows.total / batch_size
         self.weights = {name: value.requires_grad_() for name, value in weights.items()}
         self.shrinkage = 0.0 if family.flat else float(family.prior["weight_scale"]) ** -2 / rows.total
         self.dtype = next((value.dtype for value in weights.values()), torch.float64)
@@ -76,6 +78,7 @@ class Contrastive(Learner):
 
     def slopes(self, rows: Tensor, epochs: float, rng: np.random.Generator) -> float:
         data, dice, self.rng = self.data.index_select(0, rows), Dice(rng), rng
+        self.steps = round(epochs * self.steps_an_epoch)
         if self.gaps is not None:
             with torch.no_grad():
                 asked = Question(data[:, None], self.gaps[rows][:, None])
@@ -97,7 +100,8 @@ class Contrastive(Learner):
         """
         params, family, chains = self.params(weights), self.family, self.memory["chains"].shape[1]
         asked, rng = self.anywhere._replace(u=torch.zeros_like(self.anywhere.u)), self.rng  # new chains every time
-        log_weights, ends = family.annealed(params, asked, _LEAST_CHAINS, self.annealing_steps, Dice(rng))
+        steps = min(self.annealing_steps, max(8, self.steps // (1 + 7 * family.is_quickly_summed)))
+        log_weights, ends = family.annealed(params, asked, _LEAST_CHAINS, steps, Dice(rng))
         self.restart(params, ends[0, resampled(log_weights[0], chains // 2, rng)])
         log_z = log_weights.logsumexp(1) - math.log(_LEAST_CHAINS)
         if family.is_quickly_summed:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_models.components.base import Params, Quantity
 from ppl_models.components.lowrank import IsotropicLowRank, LowRankGaussian, factors_of
-from ppl_models.distributions.rows import WithGaps
+from ppl_models.distributions.rows import Normal, WithGaps
 from ppl_models.inference.family import Fit, Settings, stack
 from ppl_models.inference.guides import PointGuide
 from ppl_models.kernels import lowrank
@@ -28,7 +28,7 @@ _START_ROWS, _TURNS = 4096, 40
 
 
 def times(matrix: Tensor, vectors: Tensor) -> Tensor:
-    return torch.einsum("...ij,...j->...i", matrix, vectors)
+    return vectors @ matrix.T if matrix.dim() == 2 else torch.einsum("...ij,...j->...i", matrix, vectors)
 
 
 def only_state(params: Params) -> Factors:
@@ -62,8 +62,8 @@ class Linear(StateFamily):
         """Each row draws a code ``z``, maps it linearly to the columns, and adds noise to each."""
         mean, loadings, log_variance = only_state(self.component.sample_parameters())
         with pyro.plate("rows", count_rows(x, n), dim=-1):
-            z = pyro.sample("z", dist.Normal(mean.new_zeros(loadings.shape[-1]), 1.0).to_event(1))
-            cells = dist.Normal(mean + times(loadings, z), (log_variance / 2).exp(), validate_args=False)
+            z = pyro.sample("z", Normal(mean.new_zeros(loadings.shape[-1]), 1.0).to_event(1))
+            cells = Normal(mean + times(loadings, z), (log_variance / 2).exp())
             return pyro.sample("x", WithGaps(cells), obs=x)
 
     def guide(
@@ -196,10 +196,10 @@ class Principal(Linear):
                 return pyro.sample("x", self.component.distribution(params, x.new_zeros(()).long()), obs=x)
             factors = only_state(params)
             axes, variances = lowrank.principal_axes(factors)
-            z = pyro.sample("z", dist.Normal(0.0, variances.sqrt()).to_event(1))
-            step = pyro.sample("step", dist.Normal(0.0, factors.noise.sqrt()).to_event(1))
-            orthogonal = step - times(axes, times(axes.mT, step))
-            return pyro.sample("x", dist.Delta(factors.means + times(axes, z) + orthogonal, event_dim=1))
+            z = pyro.sample("z", Normal(0.0, variances.sqrt()).to_event(1))
+            step = pyro.sample("step", Normal(0.0, factors.noise.sqrt()).to_event(1))
+            row = times(axes, z - times(axes.mT, step)) + step + factors.means  # less the step's part in the plane
+            return pyro.sample("x", dist.Delta(row, event_dim=1, validate_args=False))
 
     def local_guide(self, params: Params, prefix: str, fitting: bool = False) -> None:
         return None

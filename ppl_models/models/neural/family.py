@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ppl_models.components.base import MOST_PARAMETERS, Params, Quantity, require
 from ppl_models.inference.epochs import Learner
@@ -17,6 +19,7 @@ from ppl_models.inference.runtime import isolated
 from ppl_models.inference.team import Team
 
 _MOST_IN_DOUBLE = 2**15  # weights; a larger network answers in float32
+_TOO_LARGE = f"The network has over {MOST_PARAMETERS:,} weights, which is the limit."
 BLOCK_NUMBERS = 2**20  # of activations at a time
 
 
@@ -38,6 +41,18 @@ def own_copy(module: Any, name: str) -> nn.Module:
     return copy.deepcopy(module).float()
 
 
+class _WithinLimit(TorchFunctionMode):
+    """Count the numbers that a module's constructor asks for, and stop it before it takes too many."""
+
+    asked = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function in (torch.empty, torch.zeros, torch.randn, torch.rand) and args:
+            self.asked += math.prod(args if isinstance(args[0], int) else args[0])
+            require(self.asked <= 2 * MOST_PARAMETERS, _TOO_LARGE)
+        return function(*args, **kwargs or {})
+
+
 class NeuralFamily(Family):
     """``build`` makes the module, untrained. It must need no state of the estimator that may change."""
 
@@ -45,14 +60,11 @@ class NeuralFamily(Family):
 
     def __init__(self, build: Callable[[], nn.Module], prior: Params, n_columns: int) -> None:
         self.build, self.prior, self.n_columns, self.device = build, prior, n_columns, prior["mean"].device
-        with isolated(np.random.default_rng(0), self.device):
+        with isolated(np.random.default_rng(0), self.device), _WithinLimit():
             self.template: Any = build().to(self.device)
         self.shapes = {name: tuple(value.shape) for name, value in weights_of(self.template).items()}
         self.n_parameters = sum(leaf.numel() for leaf in self.template.parameters() if leaf.requires_grad)
-        require(
-            self.n_parameters <= MOST_PARAMETERS,
-            f"The network has over {MOST_PARAMETERS:,} weights, which is the limit.",
-        )
+        require(self.n_parameters <= MOST_PARAMETERS, _TOO_LARGE)
         self.dtype = torch.float64 if self.n_parameters <= _MOST_IN_DOUBLE else torch.float32
         self._bound: tuple[Params, Any] | None = None
 
