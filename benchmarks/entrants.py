@@ -19,6 +19,7 @@ from sklearn.impute import IterativeImputer
 from statsmodels.tsa.ar_model import AutoReg
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 from stepmix.stepmix import StepMix
+from studenttmixture import EMStudentMixture
 
 import ppl_models as ppl
 
@@ -146,6 +147,10 @@ class WithPeer(Entrant):
 
 class Gaussians(WithPeer):
     has_command = True
+
+
+class Robust(WithPeer):
+    library = "studenttmixture"
 
 
 class Classes(WithPeer):
@@ -394,6 +399,10 @@ def gaussians(k):
     return lambda gaps: mixture.GaussianMixture(k, **options)
 
 
+def students(gaps):
+    return EMStudentMixture(5, tol=0, max_iter=PASSES["max_iter"], fixed_df=False, init_type="k++")
+
+
 def classes(k):
     options = {
         "max_iter": PASSES["max_iter"] if k > 1 else 1,
@@ -411,6 +420,7 @@ ENTRANTS = {
     "Gaussian": lambda: WithPeer(partial(ppl.Gaussian, **QUIET), gaussians(1)),
     "Categorical": lambda: Classes(partial(ppl.Categorical, **QUIET), classes(1)),
     "GaussianMixture": lambda: Gaussians(partial(ppl.GaussianMixture, 5, **PASSES), gaussians(5)),
+    "Mixture, Student": lambda: Robust(partial(ppl.Mixture, 5, tails="student", **PASSES), students),
     "LatentClass": lambda: Classes(partial(ppl.LatentClass, 5, **PASSES), classes(5)),
     "FactorMixture": lambda: WithPeer(partial(ppl.FactorMixture, 5, 3, **PASSES), gaussians(5)),
     "PCA": lambda: Isotropic(partial(ppl.PCA, 4, **QUIET), lambda gaps: decomposition.PCA(4)),

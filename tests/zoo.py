@@ -59,6 +59,8 @@ CASES = {
     "GaussianMixture-spherical": Case(ppl.GaussianMixture(2, "spherical"), NUMBERS),
     "LatentClass": Case(ppl.LatentClass(2), CATEGORIES),
     "Mixture": Case(ppl.Mixture(2, column_types={"visits": "count"}), ["colour", "height", "visits", "width"]),
+    "Mixture-student": Case(ppl.Mixture(2, tails="student"), NUMBERS),
+    "Mixture-student-diag": Case(ppl.Mixture(2, "diag", "student"), ["colour", *NUMBERS]),
     "PCA": Case(ppl.PCA(1), THREE_NUMBERS),
     "PPCA": Case(ppl.PPCA(1), THREE_NUMBERS),
     "FactorAnalysis": Case(ppl.FactorAnalysis(1), THREE_NUMBERS),
@@ -137,12 +139,13 @@ def whole_space(model):
     """A grid over every row that the model could produce, and the volume of one of its cells."""
     reference, axes, volume = model.sample(2000, random_state=0), {}, 1.0
     points = 45 if [column.kind for column in model.schema_.columns] == ["real"] * 3 else 81
+    reach, points = (16, 215) if getattr(model, "tails", "") == "student" else (6, points)
     for column in model.schema_.columns:
         if column.kind == "real":
             values = reference[column.name]
             axes[column.name], step = np.linspace(-1, 1, points, retstep=True)
-            axes[column.name] = axes[column.name] * 6 * values.std() + values.mean()
-            volume *= step * 6 * values.std()
+            axes[column.name] = axes[column.name] * reach * values.std() + values.mean()
+            volume *= step * reach * values.std()
         else:
             axes[column.name] = column.categories or range(26)
     return pd.DataFrame(itertools.product(*axes.values()), columns=list(axes)), volume
@@ -179,6 +182,7 @@ SEQUENCE_CASES = {
     "AR-two": Story(ppl.AR(1), NUMBERS),
     "HMM-gaussian": Story(ppl.HMM(2, "gaussian"), NUMBERS),
     "HMM-tied": Story(ppl.HMM(2, "gaussian", "tied"), "height"),
+    "HMM-student": Story(ppl.HMM(2, "gaussian", "tied", "student"), NUMBERS),
     "HMM-poisson": Story(ppl.HMM(2, "poisson"), "visits"),
     "HMM-bernoulli": Story(ppl.HMM(2, "bernoulli"), ["coin", "flag"]),
     "HMM-mixed": Story(ppl.HMM(2, covariance_type="diag", allowed_starts=[1, 0]), ["colour", "height"]),

@@ -146,9 +146,13 @@ class Component(ABC):
     def draw_gaps(self, params: Params, x: Tensor, states: Tensor, rng: np.random.Generator) -> Tensor:
         """``x`` with its gaps drawn given each row's state and observed cells."""
 
-    @abstractmethod
     def corrupt(self, params: Params, noise: Tensor) -> Params:
         """The parameters of rows to which each column's ``noise`` has been applied."""
+        raise NotImplementedError
+
+    def noisy_density(self, params: Params, noise: Tensor, x: Tensor) -> Tensor:
+        """``log_density`` of such rows. A component that noise turns into something else supplies this instead."""
+        return self.log_density(self.corrupt(params, noise), x)
 
     @abstractmethod
     def denoise(self, params: Params, noise: Tensor, x: Tensor, weights: Tensor) -> Tensor:

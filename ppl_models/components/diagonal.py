@@ -86,7 +86,7 @@ class DiagonalGaussian(GaussianColumns):
         scatter = self._pool(sums["second"] - weight * shift.square())
         if not self.flat:
             scatter = scatter + self.prior["mean_precision"] * self._pool(to_prior.square()) + self.scatter
-        return params["means"] + shift, weight, scatter, self._pool(sums["rows"])
+        return params["means"] + shift, weight, scatter, self._pool(self.members(sums))
 
     def _unless_collapsed(self, variances: Tensor) -> Tensor:
         return variances.masked_fill(variances < (SINGULAR * self.support.scale).square(), torch.nan)
@@ -134,6 +134,9 @@ class DiagonalGaussian(GaussianColumns):
 
     def variances(self, params: Params) -> Tensor:
         return params["log_variances"].exp()
+
+    def sharpened(self, params: Params, factors: Tensor) -> Params:
+        return {"means": params["means"], "log_variances": params["log_variances"] - factors.log()[:, None]}
 
     def corrupt(self, params: Params, noise: Tensor) -> Params:
         return {"means": params["means"], "log_variances": (params["log_variances"].exp() + noise.square()).log()}

@@ -28,6 +28,13 @@ _TRIES = 64
 SINGULAR = 1e-7  # of a column's scale: without a prior, a narrower state has collapsed and is marked with NaN
 
 
+def copies_of(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The state and the row of each copy that ``counts`` (chains, K, N) hold. States are numbered across the chains."""
+    copies = counts.flatten(0, 1).long()
+    states, rows = copies.nonzero().repeat_interleave(copies[copies > 0], 0).T
+    return states.contiguous(), rows
+
+
 class GaussianColumns(Component):
     """A normal-Wishart prior, or its counterpart for independent columns.
 
@@ -124,8 +131,16 @@ class GaussianColumns(Component):
         picks = (weights + torch.from_numpy(rng.gumbel(size=tuple(weights.shape))).to(weights)).argmax(0, keepdim=True)
         return new.where(inside, candidates.take_along_dim(picks, 0)[0]), {"held": ~inside & (picks[0] == 0)}
 
+    def members(self, sums: Sums) -> Tensor:
+        """The rows behind the scatter. They differ from those behind the means if rows have precisions of their own."""
+        return sums["rows"]
+
     def variances(self, params: Params) -> Tensor:
         """Of the columns in each state, in a shape that broadcasts to the means'."""
+        raise NotImplementedError
+
+    def sharpened(self, params: Params, factors: Tensor) -> Params:
+        """The parameters with each state's precision multiplied by its factor."""
         raise NotImplementedError
 
     def marginals(self, params: Params) -> dict[Any, Any]:
@@ -236,11 +251,10 @@ class FullGaussian(GaussianColumns):
             return self.statistics(params, x, counts)
         gappy = x.isnan().any(1)
         # All chains' states are treated as the states of one component, so that their gaps are drawn in one call.
-        copies, shape = counts[..., gappy].flatten(0, 1).long(), counts.shape[:2]
-        own = {name: params[name].flatten(0, 1) for name in self.shapes}
-        states, rows = copies.nonzero().repeat_interleave(copies[copies > 0], 0).T
-        filled = self.draw_gaps(own, x[gappy][rows], states.contiguous(), rng)
-        completed = self.statistics(own, filled, one_hot(states, len(copies)))
+        own, shape = {name: params[name].flatten(0, 1) for name in self.shapes}, counts.shape[:2]
+        states, rows = copies_of(counts[..., gappy])
+        filled = self.draw_gaps(own, x[gappy][rows], states, rng)
+        completed = self.statistics(own, filled, one_hot(states, shape.numel()))
         sums = self.statistics(params, x[~gappy], counts[..., ~gappy])
         return {name: value + completed[name].unflatten(0, shape) for name, value in sums.items()}
 
@@ -249,8 +263,8 @@ class FullGaussian(GaussianColumns):
 
     def _update(self, params: Params, sums: Sums) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The conjugate update: the means and the rows behind them, then the scatter and the rows behind that."""
-        count = sums["rows"][..., None]
-        shift, weight, to_prior = self.shifts(params["means"], count, sums["first"])
+        count = self.members(sums)[..., None]
+        shift, weight, to_prior = self.shifts(params["means"], sums["rows"][..., None], sums["first"])
         scatter = sums["second"].addcmul((weight * shift)[..., None], shift[..., None, :], value=-1)
         if not self.flat:
             scatter.addcmul_((self.prior["mean_precision"] * to_prior)[..., None], to_prior[..., None, :])
@@ -317,6 +331,9 @@ class FullGaussian(GaussianColumns):
 
     def variances(self, params: Params) -> Tensor:
         return gaussian.covariances_of(params["roots"]).diagonal(dim1=-2, dim2=-1)
+
+    def sharpened(self, params: Params, factors: Tensor) -> Params:
+        return {"means": params["means"], "roots": params["roots"] * factors.sqrt()[:, None, None]}
 
     def quantities(self, params: Params) -> dict[str, Quantity]:
         covariances = gaussian.covariances_of(params["roots"])

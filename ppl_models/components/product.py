@@ -8,29 +8,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_models.components.base import Component, Params, Quantity
+from ppl_models.components.base import Component, Params, Quantity, require
 from ppl_models.components.diagonal import DiagonalGaussian, SphericalGaussian
 from ppl_models.components.discrete import CategoricalColumns
 from ppl_models.components.gaussian import FullGaussian, TiedGaussian
 from ppl_models.components.poisson import PoissonColumns
+from ppl_models.components.student import DiagonalStudent, FullStudent, SphericalStudent, TiedStudent
 from ppl_models.distributions.rows import SideBySide
 from ppl_models.io.columns import Column
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.rows import Rows, select_columns
 
-COVARIANCE_TYPES: dict[str, type[Component]] = {
-    "full": FullGaussian,
-    "tied": TiedGaussian,
-    "diag": DiagonalGaussian,
-    "spherical": SphericalGaussian,
+NUMERIC: dict[str, dict[str, type[Component]]] = {  # by tails, and then by covariance type
+    "normal": {"full": FullGaussian, "tied": TiedGaussian, "diag": DiagonalGaussian, "spherical": SphericalGaussian},
+    "student": {"full": FullStudent, "tied": TiedStudent, "diag": DiagonalStudent, "spherical": SphericalStudent},
 }
 
 
-def component_for(columns: Sequence[Column], n_states: int, device: torch.device, covariance_type: str) -> Component:
+def _pick(choices: Mapping[str, Any], value: Any, name: str) -> Any:
+    require(isinstance(value, str) and value in choices, f"{name} must be one of {list(choices)}, got {value!r}.")
+    return choices[value]
+
+
+def component_for(
+    columns: Sequence[Column], n_states: int, device: torch.device, covariance_type: str = "full", tails: str = "normal"
+) -> Component:
     """The component that models these columns. All the numeric ones go to one part, which keeps their covariance."""
-    if not isinstance(covariance_type, str) or covariance_type not in COVARIANCE_TYPES:
-        raise ValueError(f"covariance_type must be one of {list(COVARIANCE_TYPES)}, got {covariance_type!r}.")
-    makers: dict[str, type[Component]] = {"real": COVARIANCE_TYPES[covariance_type], "count": PoissonColumns}
+    numeric = _pick(_pick(NUMERIC, tails, "tails"), covariance_type, "covariance_type")
+    makers: dict[str, type[Component]] = {"real": numeric, "count": PoissonColumns}
     groups: dict[type[Component], list[Column]] = {}
     for column in columns:
         groups.setdefault(makers.get(column.kind, CategoricalColumns), []).append(column)
@@ -120,8 +125,9 @@ class Product(Component):
     def draw_gaps(self, params: Params, x: Tensor, states: Tensor, rng: np.random.Generator) -> Tensor:
         return self._join(x, lambda part, cells, _: part.draw_gaps(params, cells, states, rng))
 
-    def corrupt(self, params: Params, noise: Tensor) -> Params:
-        return _merge(part.corrupt(params, noise[positions]) for part, positions in zip(self.parts, self.positions))
+    def noisy_density(self, params: Params, noise: Tensor, x: Tensor) -> Tensor:
+        pieces = zip(self._split(x), self.positions)
+        return torch.stack([part.noisy_density(params, noise[own], cells) for (part, cells), own in pieces]).sum(0)
 
     def denoise(self, params: Params, noise: Tensor, x: Tensor, weights: Tensor) -> Tensor:
         return self._join(x, lambda part, cells, positions: part.denoise(params, noise[positions], cells, weights))

@@ -14,7 +14,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from ppl_models.kernels import categorical, gaussian, lowrank, noise, table
+from ppl_models.kernels import categorical, gaussian, lowrank, noise, student, table
 
 
 def stack_states(z: Tensor, parameter: Tensor, event_dim: int) -> Tensor:
@@ -153,6 +153,27 @@ class Normals(_ByState):
     def _draw(self, states: Tensor) -> Tensor:
         white = noise.normal((len(states), *self.event_shape), self.means, noise.generator_from_torch())
         return white.mul_(self.scales.index_select(0, states)).add_(self.means.index_select(0, states))
+
+
+class Student(_ByState):
+    """Row = means[z] + (a row of ``normal`` - means[z]) / sqrt(u), where u ~ Gamma(df[z] / 2, df[z] / 2)."""
+
+    def __init__(self, normal: MultivariateNormal | Normals, df: Tensor) -> None:
+        self.normal, self.df = normal, df.flatten()
+        super().__init__(normal.states, normal.event_shape[0])
+
+    def _normal_densities(self, x: Tensor, means: Tensor) -> Tensor:
+        moved = copy.copy(self.normal)
+        moved.means = means
+        return moved._log_densities(x)
+
+    def _log_densities(self, x: Tensor) -> Tensor:
+        return student.log_density(student.distances(x, self.normal.means, self._normal_densities), self.df)
+
+    def _draw(self, states: Tensor) -> Tensor:
+        half, means = self.df[states] / 2, self.normal.means[states]
+        u = noise.gamma(half, noise.generator_from_torch()) / half
+        return means.addcmul_(self.normal._draw(states) - means, u.rsqrt()[:, None])
 
 
 class LowRankNormal(_ByState):

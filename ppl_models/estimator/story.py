@@ -57,8 +57,11 @@ class StoryEstimator(Estimator):
         return self
 
     def _parameter(self, name: str) -> np.ndarray:
-        if (quantity := self._once("quantities", lambda: self.family_.quantities(self.params_)).get(name)) is None:
-            raise AttributeError(f"This {type(self).__name__} has no {name}_: none of its columns is of that type.")
+        quantities = self._once("quantities", lambda: self.family_.quantities(self.params_))
+        if (quantity := quantities.get(name)) is None:
+            raise AttributeError(
+                f"This {type(self).__name__} has no {name}_, only {', '.join(f'{own}_' for own in quantities)}."
+            )
         return self._variable(quantity).values
 
     def _check_request(self, request: Request) -> None:

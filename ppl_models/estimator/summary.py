@@ -8,12 +8,14 @@ import pandas as pd
 
 from ppl_models.inference.export import Variable
 
+_ROOTS = {"covariances": "sd", "dispersions": "scale"}
+
 
 def _lines(name: str, values: np.ndarray, labels: list[Sequence]) -> Iterator[tuple[str, str, np.ndarray]]:
     """One line for each entry of ``values``, whose first axis is the states and whose others have ``labels``."""
-    if name == "covariances" and len(labels) <= 2:
+    if name in _ROOTS and len(labels) <= 2:
         sd = np.sqrt(values.diagonal(axis1=1, axis2=2) if len(labels) == 2 else values)
-        yield from _lines("sd", sd, labels[:1])
+        yield from _lines(_ROOTS[name], sd, labels[:1])
         for i, j in itertools.combinations(range(len(labels[0]) if len(labels) == 2 else 0), 2):
             yield "corr", f"{labels[0][i]}, {labels[0][j]}", values[:, i, j] / sd[:, i] / sd[:, j]
     else:

@@ -34,7 +34,8 @@ class HiddenStateModel(TransformerMixin, StateModel):
         return n_states
 
     def _component(self, columns: tuple[Column, ...], device: torch.device) -> Component:
-        return component_for(columns, self._n_states(), device, getattr(self, "covariance_type", "full"))
+        options = {name: value for name, value in self._options().items() if name in ("covariance_type", "tails")}
+        return component_for(columns, self._n_states(), device, **options)
 
     def _labels(self, y: Table | None) -> tuple[Tensor | None, dict[str, Any]]:
         if y is None:

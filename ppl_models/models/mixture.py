@@ -100,6 +100,13 @@ class Mixed(StateFamily):
         return super().from_quantities(given) | {"log_weights": weights.log()}
 
 
+def student_tails(dispersions: Any, df: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The further arguments of ``from_params``. If either is given, it sets ``tails`` in ``options``."""
+    if dispersions is not None or df is not None:
+        require(options.setdefault("tails", "student") == "student", "dispersions and df need tails='student'.")
+    return {"dispersions": dispersions, "df": df}
+
+
 class MixtureModel(HiddenStateModel):
     def _weak_prior(self, component: Component, rows: Rows) -> Params:
         concentration = rows.x.new_full((component.n_states,), 1 + 1 / component.n_states)
@@ -226,6 +233,11 @@ class Mixture(MixtureModel):
         rates[k, j] ~ Gamma(shape, rate)
         x[i, j]     ~ Poisson(rates[z[i], j])
 
+    With ``tails="student"`` the numeric columns are a multivariate t, which outliers hardly move::
+
+        df[k] - 2 ~ Gamma(df_shape, df_rate)
+        x[i]      ~ StudentT(df[z[i]], means[z[i]], dispersions[z[i]])
+
     >>> import ppl_models as ppl
     >>> model = Mixture(3, random_state=0).fit(ppl.datasets.load_penguins())
     >>> model.sample(3, given={"species": "Gentoo"}, random_state=0)["island"].tolist()
@@ -234,6 +246,7 @@ class Mixture(MixtureModel):
 
     _kinds = ("real", "categorical", "binary", "count")
     covariance_type: str = "full"
+    tails: str = "normal"
 
     means_ = GaussianMixture.means_
     covariances_ = GaussianMixture.covariances_
@@ -244,6 +257,16 @@ class Mixture(MixtureModel):
         """Shape (components, count columns)."""
         return self._parameter("rates")
 
+    @property
+    def dispersions_(self) -> np.ndarray:
+        """With Student tails, the scale matrices, shaped like ``covariances_``. Times df / (df - 2), they are those."""
+        return self._parameter("dispersions")
+
+    @property
+    def df_(self) -> np.ndarray:
+        """With Student tails, each component's degrees of freedom."""
+        return self._parameter("df")
+
     @classmethod
     def from_params(
         cls,
@@ -253,12 +276,18 @@ class Mixture(MixtureModel):
         probs: Sequence = (),
         rates: Any = None,
         *,
+        dispersions: Any = None,
+        df: Any = None,
         columns: Sequence | None = None,
         categories: Sequence | None = None,
         **options: Any,
     ) -> Self:
-        """A model whose columns are the numeric ones, then the categorical ones, then the counts."""
+        """A model whose columns are the numeric ones, then the categorical ones, then the counts.
+
+        For Student tails, pass ``dispersions`` and ``df`` instead of ``covariances``.
+        """
         mixed = mixed_columns(columns, means, probs, rates, categories)
         given = {"weights": weights, "means": means, "covariances": covariances, "probs": probs, "rates": rates}
+        given |= student_tails(dispersions, df, options)
         options.setdefault("n_components", len(weights))
         return cls(**options)._from(mixed, columns is not None, given)

@@ -164,9 +164,13 @@ class StateFamily(ConjugateFamily):
         return drawn
 
     def denoise(self, params: Params, x: Tensor, noise: Tensor) -> Tensor:
-        probabilities = self.state_probabilities(params | self.component.corrupt(params, noise), x)
-        parts = chunks(len(x), self.row_width + self.component.row_width)
-        return torch.cat([self.component.denoise(params, noise, x[part], probabilities[:, part]) for part in parts])
+        def clean(rows: Tensor) -> Tensor:
+            densities = self.component.noisy_density(params, noise, rows)
+            assigned = mixing.bayes_rule(densities, self.log_weights(params), rows.new_ones(len(rows)))
+            check_possible(assigned.log_likelihood)
+            return self.component.denoise(params, noise, rows, assigned.shares)
+
+        return torch.cat([clean(x[part]) for part in chunks(len(x), self.row_width + self.component.row_width)])
 
     def quantities(self, params: Params) -> dict[str, Quantity]:
         return self.component.quantities(params)

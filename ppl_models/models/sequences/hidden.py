@@ -1,7 +1,7 @@
 """The hidden Markov story, and its exact routes."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -241,20 +241,20 @@ class HiddenChain(SequenceFamily, StateFamily):
         out, mode = np.empty(len(x.steps), np.int64), chain.BEST if rng is None else chain.DRAW
         return self._per_step(self._chain(params, x), mode, out, lambda piece: piece.paths[0], rng)
 
-    def _smoothed_cells(self, params: Params, x: Sequences, fill: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def _smoothed_cells(self, model: chain.Chain, x: Sequences, fill: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         def cells(piece: chain.Piece) -> np.ndarray:
             return fill(x.steps[piece.steps], torch.from_numpy(piece.shares[0]).to(x.device)).numpy(force=True)
 
-        return self._per_step(self._chain(params, x), chain.SMOOTH, np.empty(x.shape), cells)
+        return self._per_step(model, chain.SMOOTH, np.empty(x.shape), cells)
 
     def impute(self, params: Params, x: Any) -> Tensor:
-        return self._smoothed_cells(params, x, lambda cells, shares: self.component.impute(params, cells, shares))
+        return self._smoothed_cells(self._chain(params, x), x, partial(self.component.impute, params))
 
     def denoise(self, params: Params, x: Any, noise: Tensor) -> Tensor:
-        noisy = params | self.component.corrupt(params, noise)
-        return self._smoothed_cells(
-            noisy, x, lambda cells, shares: self.component.denoise(params, noise, cells, shares)
+        noisy = self._chain(params, x)._replace(
+            emissions=lambda steps: self.component.noisy_density(params, noise, x.steps[steps])
         )
+        return self._smoothed_cells(noisy, x, partial(self.component.denoise, params, noise))
 
     def draw_gaps(self, params: Params, x: Any, rng: np.random.Generator) -> Tensor:
         def cells(piece: chain.Piece) -> np.ndarray:

@@ -18,7 +18,7 @@ from ppl_models.io.tables import Table
 from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.sequences import SequenceRows, Sequences
 from ppl_models.models.hidden_state import HiddenStateModel
-from ppl_models.models.mixture import Mixture
+from ppl_models.models.mixture import Mixture, student_tails
 from ppl_models.models.sequences.hidden import HiddenChain
 from ppl_models.models.states import mixed_columns
 
@@ -58,11 +58,13 @@ class HMM(SequenceModel, HiddenStateModel):
 
     emission: str = "mixed"
     covariance_type: str = "full"
+    tails: str = "normal"
     _: KW_ONLY
     allowed_starts: Any = None
     allowed_transitions: Any = None
 
     means_, covariances_, probs_, rates_ = Mixture.means_, Mixture.covariances_, Mixture.probs_, Mixture.rates_
+    dispersions_, df_ = Mixture.dispersions_, Mixture.df_
 
     @property
     def _kinds(self) -> tuple[str, ...]:
@@ -194,6 +196,8 @@ class HMM(SequenceModel, HiddenStateModel):
         probs: Any = (),
         rates: Any = None,
         *,
+        dispersions: Any = None,
+        df: Any = None,
         columns: Sequence | None = None,
         categories: Sequence | None = None,
         **options: Any,
@@ -208,8 +212,9 @@ class HMM(SequenceModel, HiddenStateModel):
             block if block is None or np.ndim(block) != 1 else np.reshape(block, (-1, 1)) for block in (means, rates)
         )
         probs = [probs] if len(probs) and np.ndim(probs[0]) == 1 else probs
-        if means is not None and covariances is not None:
-            options.setdefault("covariance_type", {1: "spherical", 2: "diag"}.get(np.ndim(covariances), "full"))
+        tails = student_tails(dispersions, df, options)
+        if means is not None and (spread := dispersions if covariances is None else covariances) is not None:
+            options.setdefault("covariance_type", {1: "spherical", 2: "diag"}.get(np.ndim(spread), "full"))
         blocks = {"gaussian": means is not None, "categorical": len(probs) > 0, "poisson": rates is not None}
         kinds = [kind for kind, is_given in blocks.items() if is_given]
         require(bool(kinds), "Pass the emissions: means and covariances, probs, or rates.")
@@ -227,6 +232,7 @@ class HMM(SequenceModel, HiddenStateModel):
             "covariances": covariances,
             "probs": probs,
             "rates": rates,
+            **tails,
         }
         model = cls(**options)._from(
             mixed_columns(columns, means, probs, rates, categories), columns is not None, given
