@@ -399,8 +399,23 @@ def gaussians(k):
     return lambda gaps: mixture.GaussianMixture(k, **options)
 
 
+class Students(EMStudentMixture):
+    """It keeps a fit that ran out of passes, as the others do."""
+
+    def fitting_restart(self, X, random_state):
+        bound, _, *params = super().fitting_restart(X, random_state)
+        return bound, True, *params
+
+    def fit(self, X):
+        super().fit(np.asarray(X))
+        return self
+
+    def check_inputs(self, X):
+        return super().check_inputs(np.asarray(X))
+
+
 def students(gaps):
-    return EMStudentMixture(5, tol=0, max_iter=PASSES["max_iter"], fixed_df=False, init_type="k++")
+    return Students(5, tol=0, max_iter=PASSES["max_iter"], fixed_df=False, init_type="k++")
 
 
 def classes(k):

@@ -118,7 +118,7 @@ def test_what_cannot_be_done_is_named():
         ppl.MarkovChain(4).fit(TEXT).score([[*[None] * 300, "a"]])
     with pytest.raises(ValueError, match="does not look categorical"):
         ppl.MarkovChain().fit(np.random.default_rng(0).normal(size=100))
-    with pytest.warns(UserWarning, match=r"pass \[X\]"):
+    with pytest.raises(ValueError, match=r"pass \[X\]"):
         ppl.MarkovChain().fit(["sun", "rain"] * 20)
 
 

@@ -341,5 +341,6 @@ def test_a_table_as_nested_lists_is_not_misread():
     X = np.random.default_rng(0).normal(size=(60, 2))
     model = ppl.HMM(2, n_init=1).fit(X)
     assert model.score(X.tolist()) == model.score(X)
-    with pytest.warns(UserWarning, match="60 short sequences"):
+    with pytest.raises(ValueError, match="60 short sequences"):
         model.fit(X.tolist())
+    assert model.fit(list(np.array(X.tolist()))).n_features_in_ == 1

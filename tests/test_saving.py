@@ -2,10 +2,12 @@ import os
 import subprocess
 import sys
 
+import fuzz
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from keepsakes import FOLDER, MAKERS, answers, opened
 
 import ppl_models as ppl
 from ppl_models.io import modelfile
@@ -77,3 +79,32 @@ def test_a_failed_write_leaves_the_old_file(saved, monkeypatch):
         model.save(path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.ppl")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_model_that_was_saved_earlier_gives_the_same_answers(path):
+    model, X, kept = opened(path)
+    found = answers(path.stem, model, X)
+    assert found.keys() == kept.keys()
+    for key, values in kept.items():  # p-values rest on simulated rows
+        np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=0.1 if key == "pvalues" else 1e-7, err_msg=key)
+
+
+def test_every_model_has_a_file_of_this_version():
+    paths = [FOLDER / f"version{modelfile.FORMAT_VERSION}" / f"{name}.ppl" for name in MAKERS]
+    assert {modelfile.read(path)[0]["model"] for path in paths} == {
+        name for name in ppl.__all__ if hasattr(getattr(ppl, name), "fit")
+    }
+
+
+def test_damaged_models_and_networks_get_clear_errors():
+    """In a process of its own, so that a crash in a compiled kernel shows as a failure."""
+    run = subprocess.run([sys.executable, fuzz.__file__, "200", "0"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr[-2000:]
+
+
+def test_a_warp_that_would_index_past_its_members_tables_is_refused(tmp_path):
+    record, tensors = modelfile.read(FOLDER / "version1/Warped.ppl")
+    modelfile.write(tmp_path / "m", record, tensors | {"warp.low": torch.tensor([-1e30, 1, 0]).double()})
+    with pytest.raises(ValueError, match="does not suit its columns"):
+        ppl.load(tmp_path / "m")

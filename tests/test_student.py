@@ -99,7 +99,9 @@ def test_normal_data_lose_next_to_nothing():
 
 def test_units_constants_and_ties():
     X = pd.DataFrame(gappy("full", 300)).assign(same=1.5, tied=lambda X: X[0].clip(0, 1))
-    one, other = (ppl.Mixture(2, tails="student", column_types="real", random_state=0).fit(rows) for rows in (X, 1e9 + X * 1e3))
+    one, other = (
+        ppl.Mixture(2, tails="student", column_types="real", random_state=0).fit(rows) for rows in (X, 1e9 + X * 1e3)
+    )
     np.testing.assert_allclose(one.df_, other.df_, rtol=0.01)
     np.testing.assert_allclose(one.predict_proba(X), other.predict_proba(1e9 + X * 1e3), atol=0.01)
 

@@ -21,6 +21,7 @@ from ppl_models.distributions.priors import Dirichlets
 from ppl_models.distributions.rows import Categoricals
 from ppl_models.io.columns import Column
 from ppl_models.kernels import categorical
+from ppl_models.kernels.categorical import corruption
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.mixing import log_ratio
 from ppl_models.kernels.noise import gamma, uniform
@@ -161,9 +162,3 @@ class BernoulliColumns(CategoricalColumns):
         probs = as_parameter(given["probs"], "probs", (self.n_states, len(self.columns)))
         require((probs >= 0) & (probs <= 1), "probs must lie between 0 and 1.")
         return self._from_heads(probs)
-
-
-def corruption(rate: Tensor, size: Tensor | int) -> tuple[Tensor, Tensor]:
-    """The probabilities that a cell stays as it is, and that it turns into one particular other category."""
-    others = torch.as_tensor(size - 1).to(rate)
-    return 1 - rate * (others > 0), rate / others.clamp(min=1)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ppl_models.components.base import Params, require
-from ppl_models.components.discrete import corruption
 from ppl_models.io.columns import Column
+from ppl_models.kernels.categorical import corruption
 from ppl_models.kernels.cells import log_one_plus_exp
 
 VARIANCES = ("row", "column", "shared")

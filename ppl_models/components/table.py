@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ppl_models.components.base import Params, Quantity, as_parameter, as_probabilities
-from ppl_models.components.discrete import CategoricalColumns, corruption
+from ppl_models.components.discrete import CategoricalColumns
 from ppl_models.distributions.rows import JointCategorical
 from ppl_models.kernels import categorical, table
+from ppl_models.kernels.categorical import corruption
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.noise import uniform
 

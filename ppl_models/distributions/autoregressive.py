@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl_models.distributions.rows import Undirected
+from ppl_models.kernels.categorical import corruption
 from ppl_models.kernels.cells import Dice
 
 _MOST_ENUMERATED = 64  # ways to fill one row's gaps
@@ -107,7 +108,7 @@ def _enumerated(net: Conditioner, x: Tensor, free: Tensor, noise: Tensor | None,
     cells = x[:, None].where(~free[:, None], states.to(x))
     log_weights = net.log_mixture(cells.flatten(0, 1)).reshape(len(x), k)
     if noise is not None:
-        chances = torch.where(cells == x[:, None], 1 - noise, noise / (net.sizes - 1).clamp(min=1))
+        chances = torch.where(cells == x[:, None], *corruption(noise, net.sizes))
         log_weights = log_weights + chances.where((free & ~x.isnan())[:, None], 1.0).log().sum(-1)
     return log_weights, cells
 

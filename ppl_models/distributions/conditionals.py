@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_models.kernels.categorical import corruption
 from ppl_models.kernels.cells import Dice
+from ppl_models.kernels.mixing import pick
 
 
 def choose(log_probs: Tensor, dice: Dice) -> Tensor:
-    running = log_probs.exp().cumsum(-1)
-    return (running[..., :-1] <= (dice.uniform(running[..., 0]) * running[..., -1])[..., None]).sum(-1)
+    return pick(log_probs.exp(), dice.uniform(log_probs[..., 0]))
 
 
 class States(NamedTuple):
@@ -32,7 +33,7 @@ class States(NamedTuple):
         """The clean cell given a corrupted reading of it, and the reading's log probability."""
         size = self.log_probs.shape[-1]
         same = value[..., None] == torch.arange(size, device=value.device)
-        joint = self.log_probs + torch.where(same, 1 - rate, rate / max(size - 1, 1)).to(self.log_probs).log()
+        joint = self.log_probs + torch.where(same, *corruption(self.log_probs.new_tensor(rate), size)).log()
         return States(joint.log_softmax(-1)), joint.logsumexp(-1)
 
     def profile(self) -> Tensor:

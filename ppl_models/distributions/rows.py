@@ -14,7 +14,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from ppl_models.kernels import categorical, gaussian, lowrank, noise, student, table
+from ppl_models.kernels import categorical, gaussian, lowrank, mixing, noise, student, table
 
 
 def stack_states(z: Tensor, parameter: Tensor, event_dim: int) -> Tensor:
@@ -48,10 +48,10 @@ class Choice(dist.Categorical):
         return self.shared.log().expand_as(self.probs)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        uniforms = noise.uniform(self.shape(sample_shape), self.shared, noise.generator_from_torch())
+        if self.shared.dim() > 1:
+            return mixing.pick(self.shared.detach(), uniforms)
         running = self.shared.detach().cumsum(-1)
-        uniforms = noise.uniform(self.shape(sample_shape), running, noise.generator_from_torch())
-        if running.dim() > 1:
-            return (running[..., :-1] / running[..., -1:] <= uniforms[..., None]).sum(-1)
         return torch.searchsorted(running[:-1] / running[-1], uniforms, right=True)
 
 

@@ -83,6 +83,10 @@ def _terms(x: Tensor) -> np.ndarray:
     return np.hstack([seen.mean(1, keepdims=True) ** np.arange(4), seen, seen[:, first] * seen[:, second]])
 
 
+def count_terms(width: int) -> int:
+    return _terms(torch.zeros(1, width)).shape[1]
+
+
 def _tails(x: Tensor, quantiles: Tensor) -> Tensor:
     """For each row, the sum over its numbers of the log share of simulated ones that are as extreme.
 

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -42,7 +41,7 @@ def in_units(cells: Tensor, columns: Sequence[Column]) -> np.ndarray:
     return values
 
 
-class _Subset:
+class Subset:
     """As many draws and rows as ``most`` pairs of them allow. Draws are thinned first, down to ``least`` a chain."""
 
     def __init__(self, draws: Params, shape: tuple[int, int], given: Given, x: Tensor, most: int, least: int) -> None:
@@ -65,22 +64,22 @@ class _Subset:
 class Bayesian(Inspectable):
     _samplers: ClassVar[tuple[str, ...]] = ("gibbs", "nuts", "svi")
 
-    @abstractmethod
     def _draws(self, given: Given, x: Tensor, request: Request, rng: np.random.Generator) -> Draws:
-        """Sample the posterior given the encoded rows ``x``."""
+        """Sample the parameters given the encoded rows ``x``. A model that keeps them fixed supplies ``_sampled``."""
+        raise NotImplementedError
 
     def _cells(self, values: np.ndarray, axes: dict[str, Sequence]) -> dict[str, Variable]:
         """The observed variables, from an array whose last axis is the columns and whose others are ``axes``."""
         return {"x": Variable(values, axes | {"column": [column.name for column in self._columns]})}
 
     def _observed(self, given: Given, x: Tensor) -> dict[str, Variable]:
-        seen = _Subset({}, (1, 1), given, x, max(len(x), MOST_REPLICATED // x.shape[1]), 1)
+        seen = Subset({}, (1, 1), given, x, max(len(x), MOST_REPLICATED // x.shape[1]), 1)
         return self._cells(in_units(x[seen.rows].cpu(), self._columns), {"row": seen.labels})
 
     def _replicas(
         self, draws: Params, shape: tuple[int, int], given: Given, x: Tensor, rng: np.random.Generator
     ) -> dict:
-        subset = _Subset(draws, shape, given, x, MOST_REPLICATED // x.shape[1], 5)
+        subset = Subset(draws, shape, given, x, MOST_REPLICATED // x.shape[1], 5)
         cells = self.family_.replicate(subset.draws, x, subset.rows, rng).unflatten(0, subset.shape)
         return self._cells(in_units(cells, self._columns), subset.axes | {"row": subset.labels})
 
@@ -88,7 +87,7 @@ class Bayesian(Inspectable):
         self, found: Draws, given: Given, x: Tensor, rng: np.random.Generator
     ) -> dict[str, dict[str, Variable]]:
         chains, length = next(iter(found.params.values())).shape[:2]
-        scored = _Subset(found.params, (chains, length), given, x, self._most_scored(len(x)), 200 // chains)
+        scored = Subset(found.params, (chains, length), given, x, self._most_scored(len(x)), 200 // chains)
         if scored.is_partial:
             message = f"log_likelihood holds only {len(scored.rows):,} evenly spaced rows, so its totals are for those."
             warnings.warn(message, stacklevel=3)
@@ -108,6 +107,11 @@ class Bayesian(Inspectable):
             "observed_data": observed,
         }
 
+    def _sampled(self, given: Given, x: Tensor, request: Request, rng: np.random.Generator) -> tuple[dict, dict]:
+        """ArviZ's groups and attributes."""
+        found = self._draws(given, x, request, rng)
+        return self._groups(found, given, x.to(self._device), rng), found.attrs
+
     def _most_scored(self, n_rows: int) -> int:
         return MOST_SCORED
 
@@ -125,6 +129,8 @@ class Bayesian(Inspectable):
     ) -> Any:
         """Draws from the posterior given ``X``, as an ArviZ object. It warns if ``ppl.diagnose`` finds a problem.
 
+        A neural model keeps its weights fixed, and gives predictive checks and any codes of the rows.
+
         Args:
             method: ``"gibbs"``, ``"nuts"`` or ``"svi"``; by default the first of these that suits the model and data.
                 SVI is approximate, and its independent draws come as one chain, so that no R-hat is shown for them.
@@ -137,13 +143,11 @@ class Bayesian(Inspectable):
         chains, draws = checks.whole_number(chains, "chains"), checks.whole_number(draws, "draws")
         given = self._given(X, y, sample_weight)
         x = self._observe(given.table, given.y)
-        found = self._draws(given, x, Request(method, chains, draws, target_accept, bool(self.progress)), rng)
+        groups, attrs = self._sampled(given, x, Request(method, chains, draws, target_accept, bool(self.progress)), rng)
         categories = {
             str(column.name): list(map(str, column.categories)) for column in self._columns if column.categories
         }
-        result = to_arviz(
-            self._groups(found, given, x.to(self._device), rng), found.attrs | {"categories": json.dumps(categories)}
-        )
-        if not (diagnosis := diagnose(result)).ok:
+        result = to_arviz(groups, attrs | {"categories": json.dumps(categories)})
+        if "sample_stats" in groups and not (diagnosis := diagnose(result)).ok:
             warnings.warn(str(diagnosis), PosteriorWarning, stacklevel=2)
         return result

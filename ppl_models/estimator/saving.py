@@ -11,10 +11,9 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
-import ppl_models
 from ppl_models import __version__
 from ppl_models.components.base import Params
-from ppl_models.estimator import checks
+from ppl_models.estimator import checks, integrity
 from ppl_models.estimator.anomaly import Calibration
 from ppl_models.estimator.fitting import Learned
 from ppl_models.estimator.posterior import Bayesian
@@ -98,22 +97,15 @@ class Estimator(Bayesian):
 
     @classmethod
     def _restore(cls, record: dict[str, Any], tensors: dict[str, Tensor], **options: Any) -> Self:
+        integrity.check_record(record, tensors)
         instance = cls(**_from_json(record["options"]) | options)
         schema, attributes = Schema.from_json(record["schema"]), _from_json(record["attributes"])
+        integrity.check_schema(schema)
         moved = {name: value.to(checks.usable_device(instance.device)) for name, value in tensors.items()}
         fit = Fit(group(moved, "params"), tensors["history"].numpy(), record["converged"])
         learned = Learned(instance._rebuild(schema, attributes, moved), fit, attributes)
         instance._adopt(schema, learned, make_rng(instance.random_state))
         instance._seed, instance._fingerprint = record["seed"], record["fingerprint"]
         if calibration := group(tensors, "calibration"):
-            instance._calibration = Calibration(**calibration)
+            instance._calibration = integrity.check_calibration(Calibration(**calibration), len(instance._columns))
         return instance
-
-
-def restore(record: dict[str, Any], tensors: Params, **options: Any) -> Any:
-    """The model that a record names."""
-    name = str(record.get("model"))
-    cls = getattr(ppl_models, name) if name in ppl_models.__all__ else None
-    if not (isinstance(cls, type) and issubclass(cls, Estimator)):
-        raise ValueError(f"it holds a {name} model, which this release does not have. Upgrade ppl_models.")
-    return cls._restore(record, tensors, **options)

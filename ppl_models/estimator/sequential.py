@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -66,12 +65,16 @@ class SequenceModel(ConjugateEstimator):
                 f"X is {len(table.lengths)} sequences of one step each, which hold no transition. To pass one "
                 "sequence, make it an array or a frame."
             )
-        if table.is_list and table.is_text and len(X) >= 2 * len(set(map(str, X))) and np.ptp(table.lengths):
-            message = "Each string is taken as a sequence of characters. For one sequence of tokens, pass [X]."
-            warnings.warn(message, stacklevel=3)
-        elif not self._one_column and is_nested_rows(X) and len(X) > 10 * len(X[0]):
-            message = f"X is taken as {len(X)} short sequences. For one with {len(X[0])} columns, pass np.array(X)."
-            warnings.warn(message, stacklevel=3)
+        require(
+            not (table.is_list and table.is_text and len(X) >= 2 * len(set(map(str, X))) and np.ptp(table.lengths)),
+            "X is a list of strings that repeat, which could be tokens or sequences of characters. For one sequence of "
+            "tokens, pass [X]. For characters, pass [list(text) for text in X].",
+        )
+        if not self._one_column and is_nested_rows(X) and len(X) > 10 * len(X[0]):
+            raise ValueError(
+                f"X could be one sequence with {len(X[0])} columns, or {len(X)} short sequences. For one, pass "
+                "np.array(X). For many, pass list(np.array(X))."
+            )
         return table
 
     def _table(self, X: Any) -> SequenceTable:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.components.base import Params
-from ppl_models.estimator import checks
+from ppl_models.estimator import checks, integrity
 from ppl_models.estimator.fitting import Given, Learned
 from ppl_models.estimator.posterior import check_size
 from ppl_models.estimator.saving import Estimator, group
@@ -48,7 +48,14 @@ class StoryEstimator(Estimator):
         )
 
     def _saved_family(self, schema: Schema, tensors: Params) -> Any:
-        return self._family(schema.columns, checks.usable_device(self.device), lambda _: group(tensors, "prior"))
+        device = checks.usable_device(self.device)
+        rows = self._stand_in(len(schema.columns), device)
+        return self._family(
+            schema.columns, device, partial(integrity.checked_prior, group(tensors, "prior"), rows=rows)
+        )
+
+    def _stand_in(self, width: int, device: torch.device) -> Rows:
+        return integrity.stand_in(width, device)
 
     def _adopt_params(self, schema: Schema, family: StoryFamily, params: Params, **attributes: Any) -> Self:
         """Take on known parameters, without fitting."""

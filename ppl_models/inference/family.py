@@ -133,9 +133,9 @@ class StoryFamily(Family):
     def log_prior(self, params: Params) -> Tensor | float:
         """What EM adds to the log-likelihood: the log density of ``sites``, up to a constant."""
 
-    @abstractmethod
     def log_likelihood(self, params: Params, rows: Rows) -> Tensor:
         """The weighted sum over a chunk of rows. It is differentiable."""
+        return self.log_prob(params, rows.x) @ rows.weights
 
     def canonical(self, params: Params, rows: Rows) -> Params:
         """The same model, with whatever the likelihood leaves free, such as the order of the states, settled."""

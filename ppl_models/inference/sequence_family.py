@@ -51,9 +51,6 @@ class SequenceFamily(ConjugateFamily):
         """``function`` of each setting along the leading axis, stacked."""
         return stack([function(select(params, i)) for i in range(count(params))])
 
-    def log_likelihood(self, params: Params, rows: Rows) -> Tensor:
-        return self.log_prob(params, rows.x) @ rows.weights
-
     def chunks(self, n: int) -> list[slice]:
         return [slice(0, n)]
 

@@ -54,4 +54,7 @@ def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
         )
     if version != str(FORMAT_VERSION) or metadata.get("sha256") != _checksum(metadata[_KEY], tensors):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
-    return json.loads(metadata[_KEY]), tensors
+    try:
+        return dict(json.loads(metadata[_KEY]).items()), tensors
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: its record is not a JSON object.") from error

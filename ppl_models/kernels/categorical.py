@@ -110,3 +110,9 @@ def fill(x: Tensor, layout: Layout, probs: Tensor, weights: Tensor) -> Tensor:
     if not serves(x, probs, weights):
         return plain_fill(x, layout, probs, weights)
     return torch.from_numpy(compiled.fill(array(x), array(layout.starts), array(probs.T), array(weights.T)))
+
+
+def corruption(rate: Tensor, size: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The probabilities that a cell stays as it is, and that it turns into one particular other category."""
+    others = torch.as_tensor(size - 1).to(rate)
+    return 1 - rate * (others > 0), rate / others.clamp(min=1)

@@ -122,3 +122,15 @@ def pick(blocks: Iterable[Block], copies: int, dice: Dice) -> Tensor:
             own = ways[index]
         drawn = own.where(dice.uniform(shape)[..., None] < share, drawn)
     return drawn
+
+
+class Question(NamedTuple):
+    """Rows, each with an axis of length one for its ways or chains."""
+
+    u: Tensor  # (N, 1, D), with zero in the free cells
+    free: Tensor  # (N, 1, D)
+    field: Cells | None = None
+
+    def take(self, index: Tensor | slice) -> "Question":
+        field = self.field and Cells(self.field.linear[index], self.field.precision[index], self.field.real)
+        return Question(self.u[index], self.free[index], field)

@@ -39,6 +39,8 @@ class Tree(NamedTuple):
             [part.shape for part in self] == shapes
             and (self.firsts[[0, 1, -1]] == (0, n_symbols, entries)).all()
             and ((sizes >= 0) & (sizes <= n_symbols) & (self.links < np.arange(nodes))).all()
+            and ((self.symbols >= 0) & (self.symbols < n_symbols)).all()
+            and ((self.oldest >= 0) & (self.oldest <= n_symbols))[self.links >= 0].all()
             and ((places >= 0) & (places < nodes)).all()
         ):
             raise ValueError("its tree of contexts is broken")

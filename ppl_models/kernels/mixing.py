@@ -52,10 +52,10 @@ def log_ratio(part: Tensor, whole: Tensor) -> Tensor:
         return torch.from_numpy(np.log(part.numpy() / whole.numpy()))
 
 
-def draw_states(probs: Tensor, uniforms: Tensor) -> Tensor:
-    """Invert each row's distribution function: ``probs`` (..., K, N) and ``uniforms`` (..., N) give states (..., N)."""
-    running = probs.cumsum(-2)
-    return (running[..., :-1, :] <= (uniforms * running[..., -1, :])[..., None, :]).sum(-2)
+def pick(weights: Tensor, uniforms: Tensor, dim: int = -1) -> Tensor:
+    """Invert the distribution functions that ``weights`` give along the axis ``dim``, which ``uniforms`` lack."""
+    running, last = weights.cumsum(dim), weights.shape[dim] - 1
+    return (running.narrow(dim, 0, last) <= uniforms.unsqueeze(dim) * running.narrow(dim, last, 1)).sum(dim)
 
 
 def draw_counts(shares: Tensor, copies: Tensor, rng: np.random.Generator) -> Tensor:

@@ -103,7 +103,8 @@ class StateFamily(ConjugateFamily):
         return sum_chunks(lambda part: self._expect_chunk(params, rows.take(part), streams.get(part.start)), parts)
 
     def log_likelihood(self, params: Params, rows: Rows) -> Tensor:
-        return self.assign(params, rows).log_likelihood
+        """Only a table's rows have labels apart from their cells."""
+        return super().log_likelihood(params, rows) if rows.labels is None else self.assign(params, rows).log_likelihood
 
     def draw(self, params: Params, sums: Sums, rng: np.random.Generator) -> Params:
         return self.component.draw(params, sums, rng)
@@ -149,7 +150,7 @@ class StateFamily(ConjugateFamily):
 
     def draw_gaps(self, params: Params, x: Tensor, rng: np.random.Generator) -> Tensor:
         probabilities = self.state_probabilities(params, x[:1] if x.stride(0) == 0 else x)  # one row, repeated
-        states = mixing.draw_states(probabilities, uniform((len(x),), x, rng))
+        states = mixing.pick(probabilities, uniform((len(x),), x, rng), -2)
         return self.component.draw_gaps(params, x, states, rng)
 
     def gap_draws(self, params: Params, x: Tensor, copies: int, rng: np.random.Generator) -> Tensor:

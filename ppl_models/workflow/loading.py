@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 import ppl_models
-from ppl_models.estimator.saving import restore
 from ppl_models.io import modelfile
 from ppl_models.io.networks import parse_network
+from ppl_models.models.registry import restore
 
 _OPTIONS = {"energy", "encoder", "decoder", "network", "n_importance_samples", "n_particles"}
 
@@ -26,8 +26,9 @@ def load(path: str | os.PathLike, model: Any = None, guide: Any = None, *, devic
     try:
         given = {name: value for name, value in {"model": model, "guide": guide, **code}.items() if value is not None}
         return restore(record, tensors, device=device, **given)
-    except (KeyError, TypeError, ValueError, IndexError) as error:
-        raise ValueError(f"{path} cannot be opened: {error}") from error
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = error if type(error) is ValueError else f"its parts do not agree ({type(error).__name__}: {error})"
+        raise ValueError(f"{path} cannot be opened: {cause}") from error
 
 
 def read_network(path: str | os.PathLike) -> Any:

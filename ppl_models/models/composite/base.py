@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ppl_models.components.base import Params, require
 from ppl_models.estimator.fitting import Given
-from ppl_models.estimator.saving import Estimator, group, restore
+from ppl_models.estimator.saving import Estimator, group
 from ppl_models.inference.family import Family
 from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema
 from ppl_models.io.tables import as_table
 from ppl_models.kernels.grid import FEW_LEVELS, Grid
 from ppl_models.models.mixture import Mixture
+from ppl_models.models.registry import restore
 
 _SHARES, _FEWER = torch.tensor([0.005, 0.05, 0.3]), torch.tensor([0, 1 / 32, 1 / 4, 1])
 _BLOCK_CELLS = 2**20

@@ -232,7 +232,7 @@ class Blend(MixtureModel):
         gappy = x.isnan().any(1)
         rows, shares = x[gappy].to(self._device), self._memberships(x[gappy]).T
         for _ in range(n):
-            states = mixing.draw_states(shares, uniform((len(rows),), shares, rng)).to(self._device)
+            states = mixing.pick(shares, uniform((len(rows),), shares, rng), -2).to(self._device)
             yield x.index_put((gappy,), self.family_.component.draw_gaps(self.params_, rows, states, rng).cpu())
 
     def _draws(self, given: Given, x: Tensor, request: Request, rng: np.random.Generator) -> Draws:

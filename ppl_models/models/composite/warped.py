@@ -27,7 +27,7 @@ from ppl_models.inference.sampling import Request
 from ppl_models.io.schema import Schema
 from ppl_models.io.tables import as_table
 from ppl_models.kernels.chunks import chunks
-from ppl_models.kernels.mixing import draw_states
+from ppl_models.kernels.mixing import pick
 from ppl_models.kernels.noise import uniform
 from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.spread import Spread
@@ -112,7 +112,7 @@ class WarpedFamily(Family):
         latent, log_weights = self._weighed(partial(self.inner.log_prob, params), x)
         check_possible(log_weights.amax(1))
         evenly = (torch.arange(copies).to(x)[:, None] + uniform((len(x),), x, rng)) / copies
-        return latent.take_along_dim(draw_states(log_weights.softmax(1).T, evenly).T[..., None], 1)
+        return latent.take_along_dim(pick(log_weights.softmax(1), evenly).T[..., None], 1)
 
     def draw_gaps(self, params: Params, x: Tensor, rng: np.random.Generator) -> Tensor:
         latent = self.inner.draw_gaps(params, self.latent_rows(params, x, 1, rng)[:, 0].contiguous(), rng)
@@ -373,5 +373,6 @@ class Warped(Estimator, Classifies):
         warp = Warp.saved(schema, group(tensors, "warp")).serving(
             self.model, checks.usable_device(self.device), self.signs
         )
-        require(warp.latent_schema.columns == self.model.schema_.columns, "its member does not suit its columns")
+        is_alike = warp.latent_schema.columns == self.model.schema_.columns
+        require(is_alike and warp.is_sound(), "its member does not suit its columns")
         return self._family_of(self.model, warp)

@@ -107,6 +107,15 @@ class Warp:
         grid, bend = ([tensors[name].contiguous() for name in part._fields] for part in (Grid, Bend))
         return cls(schema.columns, Grid(*grid), Bend(*bend), torch.zeros(len(schema.columns), dtype=torch.bool))
 
+    def is_sound(self) -> bool:
+        """Whether every cell becomes a category that the member has. Its compiled kernels trust that."""
+        sizes = self._first.new_tensor([len(column.categories) for column in self.latent_schema.columns])
+        tops = self._first.new_tensor(
+            [len(column.categories) - 1 if column.categories else 1e300 for column in self.columns]
+        )
+        ends = torch.stack([-1e300 * (tops == 1e300).double(), tops]).clamp(self.grid.low, self.grid.high) - self._first
+        return bool((self.is_latent | ((ends.round() >= 0) & (ends.round() < sizes))).all())
+
     @cached_property
     def sizes(self) -> list[int]:
         """How many values each column can take; 0 if they are not a short list."""

@@ -7,7 +7,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyro
@@ -22,7 +22,7 @@ from ppl_models.inference.annealing import CHAINS, Normaliser, anneal, refined, 
 from ppl_models.inference.family import StoryFamily, check_possible
 from ppl_models.io.columns import Column
 from ppl_models.kernels import cells
-from ppl_models.kernels.cells import Block, Cells, Dice
+from ppl_models.kernels.cells import Block, Cells, Dice, Question
 from ppl_models.kernels.chunks import split
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.states import count_rows
@@ -32,18 +32,6 @@ _FEW_GAPS = 12  # are summed exactly, however wide the row
 _BLOCK_NUMBERS = 2**19
 _ROW_CHAINS, _ROW_STEPS = 16, 100  # to anneal one row's gaps
 _SETTLING = 10  # moves that tell resampled chains apart
-
-
-class Question(NamedTuple):
-    """Rows, each with an axis of length one for its ways or chains."""
-
-    u: Tensor  # (N, 1, D), with zero in the free cells
-    free: Tensor  # (N, 1, D)
-    field: Cells | None = None
-
-    def take(self, index: Tensor | slice) -> "Question":
-        field = self.field and Cells(self.field.linear[index], self.field.precision[index], self.field.real)
-        return Question(self.u[index], self.free[index], field)
 
 
 class EnergyFamily(StoryFamily):
@@ -89,9 +77,6 @@ class EnergyFamily(StoryFamily):
     def log_prior(self, params: Params) -> Tensor | float:
         terms = (-(value / self.prior["weight_scale"]).square().sum() / 2 for name, value in params.items())
         return 0.0 if self.flat else sum(terms, 0.0)
-
-    def log_likelihood(self, params: Params, rows: Rows) -> Tensor:
-        return self.log_prob(params, rows.x) @ rows.weights
 
     def chunks(self, n: int) -> list[slice]:
         return [slice(0, n)]  # the blocks below bound the memory, and torch's own threads do the work

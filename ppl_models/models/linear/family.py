@@ -27,34 +27,6 @@ from ppl_models.models.states import StateFamily, count_rows
 _START_ROWS, _TURNS = 4096, 40
 
 
-def times(matrix: Tensor, vectors: Tensor) -> Tensor:
-    return vectors @ matrix.T if matrix.dim() == 2 else torch.einsum("...ij,...j->...i", matrix, vectors)
-
-
-def only_state(params: Params) -> Factors:
-    return Factors(params["means"][..., 0, :], params["loadings"][..., 0, :, :], params["log_variances"][..., 0, :])
-
-
-class _Mirrored(dist.MultivariateNormal):
-    """Its draws have noise of plus or minus one, and every second draw mirrors the one before.
-
-    The ELBO is quadratic in the code, so that leaves it unbiased and cancels most of its gradient's noise.
-    """
-
-    def __init__(self, pending: list[Tensor], loc: Tensor, **options: Any) -> None:
-        super().__init__(loc, **options)
-        self.pending = pending
-
-    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> "_Mirrored":
-        return self
-
-    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        if not self.pending:
-            signs = torch.randn_like(self.loc).sign()
-            self.pending += [signs, -signs]
-        return self.loc + times(self.scale_tril, self.pending.pop())
-
-
 class Linear(StateFamily):
     component: LowRankGaussian
 
@@ -208,3 +180,31 @@ class Principal(Linear):
         found, (axes, variances) = super().quantities(params), lowrank.principal_axes(factors_of(params))
         explained = Quantity(variances, {"component": None, "factor": range(self.component.n_factors)})
         return found | {"loadings": found["loadings"]._replace(values=axes), "explained_variance": explained}
+
+
+def times(matrix: Tensor, vectors: Tensor) -> Tensor:
+    return vectors @ matrix.T if matrix.dim() == 2 else torch.einsum("...ij,...j->...i", matrix, vectors)
+
+
+def only_state(params: Params) -> Factors:
+    return Factors(params["means"][..., 0, :], params["loadings"][..., 0, :, :], params["log_variances"][..., 0, :])
+
+
+class _Mirrored(dist.MultivariateNormal):
+    """Its draws have noise of plus or minus one, and every second draw mirrors the one before.
+
+    The ELBO is quadratic in the code, so that leaves it unbiased and cancels most of its gradient's noise.
+    """
+
+    def __init__(self, pending: list[Tensor], loc: Tensor, **options: Any) -> None:
+        super().__init__(loc, **options)
+        self.pending = pending
+
+    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> "_Mirrored":
+        return self
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        if not self.pending:
+            signs = torch.randn_like(self.loc).sign()
+            self.pending += [signs, -signs]
+        return self.loc + times(self.scale_tril, self.pending.pop())

@@ -6,6 +6,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.components.base import Params, require
-from ppl_models.estimator import anomaly, checks
+from ppl_models.estimator import anomaly, checks, integrity
 from ppl_models.estimator.fitting import Given, Learned
 from ppl_models.estimator.saving import group
 from ppl_models.estimator.story import StoryEstimator
@@ -147,7 +148,9 @@ class Network(StoryEstimator):
         variables = [*schema.columns, *(variable(*item) for item in attributes["hidden"].items())]
         bounds, scopes = (tensors[f"graph.{name}"].numpy() for name in ("bounds", "scopes"))
         graph = FactorGraph.checked([len(one.categories) for one in variables], bounds, scopes, self._is_directed)
-        family = self._build(variables, len(schema.columns), graph, lambda _: group(tensors, "prior"))
+        rows = integrity.stand_in(len(schema.columns), torch.device("cpu"))
+        prior = partial(integrity.checked_prior, group(tensors, "prior"), rows=rows)
+        family = self._build(variables, len(schema.columns), graph, prior)
         return self._checked(family, tensors)
 
     @property

@@ -17,6 +17,7 @@ from ppl_models.kernels.alignment import best_orders, probe_rows
 from ppl_models.kernels.categorical import Layout
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.factors import FactorGraph
+from ppl_models.kernels.mixing import pick
 from ppl_models.kernels.noise import gamma
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.networks.family import NetworkFamily
@@ -134,9 +135,8 @@ class Directed(NetworkFamily, ConjugateFamily):
         for v in self.graph.topological:
             if (gaps := values[v].isnan()).any():
                 line = self._line(v, values).long().expand(len(draws))[gaps]
-                running = probs[self.graph.span(v)].reshape(-1, int(self.graph.sizes[v]))[line].cumsum(1)
-                points = torch.from_numpy(rng.random((len(line), 1))) * running[:, -1:]
-                values[v][gaps] = (running[:, :-1] <= points).sum(1).double()
+                chances = probs[self.graph.span(v)].reshape(-1, int(self.graph.sizes[v]))[line]
+                values[v][gaps] = pick(chances, torch.from_numpy(rng.random(len(line)))).double()
         return draws
 
     def _relabelled(self, logs: np.ndarray, v: int, order: np.ndarray) -> None:

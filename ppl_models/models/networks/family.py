@@ -21,7 +21,6 @@ from ppl_models.kernels.factors import FactorGraph
 from ppl_models.kernels.gradients import with_gradient
 from ppl_models.kernels.junction import Answer, Asked, Engine
 from ppl_models.kernels.plans import MOST_CELLS, MOST_STORED, Plan
-from ppl_models.kernels.rows import Rows
 
 _CHUNK_NUMBERS = 2**21
 _NO_PLACES = np.empty(0, np.int64)
@@ -168,9 +167,6 @@ class NetworkFamily(StoryFamily):
             params
         )
         return torch.from_numpy(scores)
-
-    def log_likelihood(self, params: Params, rows: Rows) -> Tensor:
-        return self.log_prob(params, rows.x) @ rows.weights
 
     def denoise(self, params: Params, x: Tensor, noise: Tensor | None) -> Tensor:
         rates = None if noise is None else np.pad(noise.numpy(), (0, self.graph.n - self.n_columns))

@@ -1,6 +1,5 @@
 """The estimator that the neural models share."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,14 +15,15 @@ from torch import Tensor
 from ppl_models.components.base import Params, require
 from ppl_models.components.heads import VARIANCES
 from ppl_models.components.scales import locate
-from ppl_models.estimator import checks
+from ppl_models.estimator import checks, integrity
 from ppl_models.estimator.fitting import Given
-from ppl_models.estimator.posterior import MOST_REPLICATED, in_units
+from ppl_models.estimator.posterior import MOST_REPLICATED, Subset, in_units
 from ppl_models.estimator.saving import group
 from ppl_models.estimator.trained import TrainedEstimator
-from ppl_models.inference.export import Variable, to_arviz
+from ppl_models.inference.export import Variable
 from ppl_models.inference.guides import new_prefix
 from ppl_models.inference.runtime import isolated
+from ppl_models.inference.sampling import Request
 from ppl_models.io.columns import KINDS, Column
 from ppl_models.io.detect import detect_schema, is_zeros_and_ones, two_valued
 from ppl_models.io.schema import Schema
@@ -57,7 +57,7 @@ class NeuralEstimator(TrainedEstimator):
     """A model supplies ``_design``, ``_assemble`` and ``_learner``."""
 
     _kinds: ClassVar[Any] = KINDS
-    _methods = ("svi",)
+    _methods = _samplers = ("svi",)
 
     _: KW_ONLY
     method: Any = "svi"
@@ -93,10 +93,12 @@ class NeuralEstimator(TrainedEstimator):
         )
         return {"hidden": hidden, "dropout": dropout}
 
-    def _new_family(self, schema: Schema, design: dict[str, Any], rows: Rows) -> NeuralFamily:
+    def _weak_prior(self, schema: Schema, design: dict[str, Any], rows: Rows) -> Params:
         decay = 0.0 if self.prior is None else design["weight_decay"]
-        weak = locate(rows, self._modelled(schema, design)) | {"weight_decay": rows.weights.new_tensor(decay)}
-        prior = checks.override_prior(weak, self.prior)
+        return locate(rows, self._modelled(schema, design)) | {"weight_decay": rows.weights.new_tensor(decay)}
+
+    def _new_family(self, schema: Schema, design: dict[str, Any], rows: Rows) -> NeuralFamily:
+        prior = checks.override_prior(self._weak_prior(schema, design, rows), self.prior)
         require(prior["weight_decay"] >= 0, "prior['weight_decay'] must not be negative.")
         return self._assemble(schema, design, prior)
 
@@ -104,8 +106,11 @@ class NeuralEstimator(TrainedEstimator):
         return {"prior": self._neural.prior}
 
     def _rebuild(self, schema: Schema, attributes: dict[str, Any], tensors: Params) -> NeuralFamily:
-        family = self._assemble(schema, attributes["design"], group(tensors, "prior"))
-        if {name: tuple(value.shape) for name, value in group(tensors, "params").items()} != family.shapes:
+        design, params = attributes["design"], group(tensors, "params")
+        rows = integrity.stand_in(len(self._modelled(schema, design)), torch.device("cpu"))
+        prior = integrity.checked_prior(group(tensors, "prior"), partial(self._weak_prior, schema, design), rows)
+        family = self._assemble(schema, design, prior)
+        if {name: tuple(value.shape) for name, value in params.items()} != family.shapes:
             raise ValueError("its weights do not suit the network. If that was your own, pass it again by its name")
         return family
 
@@ -136,48 +141,23 @@ class NeuralEstimator(TrainedEstimator):
         """The network's tensors, with the shape and root mean square of each."""
         self._check_fitted()
         sizes = {
-            name: (tuple(value.shape), float(value.square().mean().sqrt()))
+            name: (tuple(value.shape), float(value.double().square().mean().sqrt()))
             for name, value in sorted(self.params_.items())
         }
         return pd.DataFrame.from_dict(sizes, orient="index", columns=["shape", "rms"])
 
-    def _draws(self, given: Given, x: Tensor, request: Any, rng: np.random.Generator) -> Any:
-        raise NotImplementedError  # ``posterior`` below draws no weights
-
-    def posterior(
-        self,
-        X: Any,
-        method: str | None = None,
-        chains: int = 4,
-        draws: int = 1000,
-        random_state: Any = None,
-        **more: Any,
-    ) -> Any:
-        """Predictive checks, and the rows' codes if the model has any, as an ArviZ object. The weights stay fixed.
-
-        The draws are independent, so they come as one chain. Of a large table it takes fewer draws, then fewer rows.
-        """
-        checks.one_of(method, "method", (None, "svi"))
-        require(more.keys() <= {"y"}, f"posterior takes no {next(iter(more.keys() - {'y'}), '')} here.")
-        rng, given = self._generator(random_state), self._given(X, more.get("y"))
-        x, wanted = (
-            self._observe(given.table, given.y),
-            checks.whole_number(chains, "chains") * checks.whole_number(draws, "draws"),
-        )
-        room = MOST_REPLICATED // x.shape[1]
-        n_draws = min(wanted, max(room // len(x), 20))
-        rows = np.linspace(0, len(x), min(len(x), max(room // n_draws, 1)), endpoint=False).astype(int)
-        index = getattr(given.table.source, "index", None)
-        axes = {"row": (index[rows] if index is not None and index.is_unique else rows).tolist()}
-        groups = {"observed_data": self._cells(in_units(x[rows], self._columns), axes)}
-        for stage, (codes, cells) in self._neural.checks(self.params_, x[rows].to(self._device), n_draws, rng).items():
+    def _sampled(self, given: Given, x: Tensor, request: Request, rng: np.random.Generator) -> tuple[dict, dict]:
+        """The draws are independent, so they come as one chain."""
+        subset = Subset({}, (1, request.chains * request.draws), given, x, MOST_REPLICATED // x.shape[1], 20)
+        rows, axes = x[subset.rows], {"row": subset.labels}
+        groups = {"observed_data": self._cells(in_units(rows.clone(), self._columns), axes)}
+        stages = self._neural.checks(self.params_, rows.to(self._device), subset.shape[1], rng)
+        for stage, (codes, cells) in stages.items():
             groups[f"{stage}_predictive"] = self._cells(in_units(cells[None].cpu(), self._columns), axes)
             if codes is not None:
-                groups[stage] = {
-                    "z": Variable(codes[None].double().numpy(force=True), axes | {"latent": range(codes.shape[-1])})
-                }
-        categories = {str(one.name): list(map(str, one.categories)) for one in self._columns if one.categories}
-        return to_arviz(groups, {"inference_method": "svi", "categories": json.dumps(categories)})
+                values = codes[None].double().numpy(force=True)
+                groups[stage] = {"z": Variable(values, axes | {"latent": range(codes.shape[-1])})}
+        return groups, {"inference_method": "svi"}
 
 
 @dataclass(eq=False, repr=False)

@@ -19,10 +19,7 @@ from ppl_models.distributions.priors import Wishart, Within
 from ppl_models.distributions.sequences import Autoregression
 from ppl_models.distributions.supports import PrecisionMatrices
 from ppl_models.estimator import checks
-from ppl_models.estimator.fitting import Learned
 from ppl_models.estimator.sequential import SequenceModel
-from ppl_models.inference.family import Fit
-from ppl_models.inference.runtime import make_rng
 from ppl_models.inference.sequence_family import Outlook, SequenceFamily, plate_shape
 from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema
@@ -223,6 +220,11 @@ class AR(SequenceModel):
     def _divisible(self) -> bool:
         return isinstance(self.order, int) and self.order < 64
 
+    def _stand_in(self, width: int, device: torch.device) -> Rows:
+        steps = min(checks.whole_number(self.order, "order", least=0), MOST_LAGGED // width) + 2
+        x = torch.zeros(1, steps, width, dtype=torch.float64, device=device)
+        return SequenceRows(Sequences.from_padded(x), x.new_ones(1))
+
     def _family(
         self, columns: tuple[Column, ...], device: torch.device, prior: Callable[[Any], Params]
     ) -> Autoregressive:
@@ -286,7 +288,6 @@ class AR(SequenceModel):
             )
         options.setdefault("order", order)
         model, names = cls(**options), name_columns(columns, d)
-        model._settings()
         require(model.order == order, f"coef has {order} lags, but order={model.order}.")
         prior = checks.override_prior(
             _weak_prior(mean, variances.sqrt(), noise.reshape(d, d).diagonal().clone()), model.prior
@@ -307,5 +308,4 @@ class AR(SequenceModel):
             "numpy" if columns is None else "pandas",
             d == 1,
         )
-        model._adopt(schema, Learned(family, Fit(params, np.empty(0), True), {}), make_rng(model.random_state))
-        return model
+        return model._adopt_params(schema, family, params)

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from ppl_models.components.base import Params, Quantity, require
-from ppl_models.components.discrete import corruption
 from ppl_models.distributions.priors import Dirichlets
 from ppl_models.distributions.sequences import ContextChain
 from ppl_models.inference.family import check_possible
 from ppl_models.inference.sequence_family import Outlook, SequenceFamily, plate_shape
 from ppl_models.io.columns import Column
-from ppl_models.kernels.categorical import Layout
+from ppl_models.kernels.categorical import Layout, corruption
 from ppl_models.kernels.chunks import Sums
 from ppl_models.kernels.contexts import Contexts, Lattice, symbols_of
 from ppl_models.kernels.gradients import safe_log

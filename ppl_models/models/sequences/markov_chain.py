@@ -10,11 +10,9 @@ import torch
 
 from ppl_models.components.base import Params, as_parameter, as_probabilities, require
 from ppl_models.estimator import checks
-from ppl_models.estimator.fitting import Given, Learned
+from ppl_models.estimator.fitting import Given
 from ppl_models.estimator.saving import group
 from ppl_models.estimator.sequential import SequenceModel, is_text
-from ppl_models.inference.family import Fit
-from ppl_models.inference.runtime import make_rng
 from ppl_models.io.columns import Column, preview
 from ppl_models.io.detect import detect_schema
 from ppl_models.io.schema import Schema
@@ -102,7 +100,9 @@ class MarkovChain(SequenceModel):
     def _saved_family(self, schema: Schema, tensors: Params) -> Markov:
         tree = Tree(**{name: value.numpy(force=True) for name, value in group(tensors, "tree").items()})
         tree.check(len(schema.columns[0].categories))
-        return self._with_tree(tree, schema.columns[0], group(tensors, "prior"))
+        family = self._with_tree(tree, schema.columns[0], group(tensors, "prior"))
+        require(family.extra_rows.shape == (family.contexts.slots[-1],), "its prior does not suit its contexts")
+        return family
 
     @property
     def categories_(self) -> list:
@@ -192,7 +192,8 @@ class MarkovChain(SequenceModel):
         (slots, _, following), probs = family.contexts.every_step(), np.ones(family.size)
         for states, table in zip(family.states_by_position(following), [*tables, *(later if length else [later])]):
             probs[slots[states]] = table
-        fit = Fit({"log_probs": torch.from_numpy(probs).to(family.extra_rows).log()}, np.empty(0), True)
-        schema = Schema((column,), (0,), flat=True)
-        model._adopt(schema, Learned(family, fit, {"text": is_text(schema)}), make_rng(model.random_state))
-        return model
+        params, schema = (
+            {"log_probs": torch.from_numpy(probs).to(family.extra_rows).log()},
+            Schema((column,), (0,), flat=True),
+        )
+        return model._adopt_params(schema, family, params, text=is_text(schema))

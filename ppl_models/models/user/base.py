@@ -208,6 +208,10 @@ class UserEstimator(Estimator):
         unknown = story.model_parameters({}).keys() - story.code.values.keys()
         if differing := sorted(unknown | (story.structure.sites.keys() - found.keys())):
             raise ValueError(f"the model that was passed differs from the saved one at {differing[:5]}")
+        for name, value in group(tensors, "params").items():
+            site = story.structure.sites.get(name)
+            if site and site.kind == "global" and not (value.is_floating_point() and list(value.shape) == site.shape):
+                raise ValueError(f"its value of {name!r} is not valid")
         for module in story.code.modules:
             module.eval()
         return story
