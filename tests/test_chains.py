@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -215,3 +216,23 @@ def test_the_positions_of_an_array_are_its_columns():
         False,
     ]
     np.testing.assert_allclose(np.exp(model.score_samples(X[:, :1])), model.startprob_[X[:, 0]])
+
+
+@pytest.mark.parametrize("prior", ["weak", None])
+@pytest.mark.parametrize(
+    "model",
+    [ppl.MarkovChain(0), ppl.MarkovChain(2), ppl.MarkovChain(9), ppl.MarkovChain(1, False), ppl.AR(0), ppl.AR(3)],
+    ids=repr,
+)
+def test_blocks_give_what_whole_sequences_do(model, prior, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = [rng.integers(3, size=n).astype(float) for n in (700, 1, 2, 40, 3, 333)]
+    X = [np.where(rng.random(len(one)) < 0.12, np.nan, one) for one in X]
+    model.set_params(prior=prior, max_iter=3, tol=0)
+    whole = deepcopy(model.fit(X, sample_weight=[1, 2, 1, 3, 1, 2]))
+    scores = whole.score_samples(X)
+    monkeypatch.setattr("ppl_models.kernels.sequences._BLOCK", 16)
+    monkeypatch.setattr("ppl_models.kernels.sequences._MOST_WHOLE", 0)
+    np.testing.assert_allclose(whole.score_samples(X), scores, atol=1e-9)
+    np.testing.assert_allclose(model.fit(X, sample_weight=[1, 2, 1, 3, 1, 2]).history_, whole.history_, atol=1e-10)
+    np.testing.assert_allclose(model.score_samples(X), scores, atol=1e-8)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from ppl_models.components.base import Params
 from ppl_models.inference.family import ConjugateFamily, count, device_of, select, stack
 from ppl_models.inference.runtime import isolated
-from ppl_models.kernels.chunks import Sums
+from ppl_models.kernels.chunks import Sums, split, sum_chunks
 from ppl_models.kernels.rows import Rows
 from ppl_models.kernels.sequences import SequenceRows, Sequences
 
@@ -77,3 +78,36 @@ class SequenceFamily(ConjugateFamily):
                     with pyro.plate("draws", batch.stop - batch.start, dim=-2):
                         out[batch, steps] = story(n=len(kept), length=kept.shape[1])[:, torch.from_numpy(kept)].cpu()
         return out
+
+
+class ShortMemoryFamily(SequenceFamily):
+    """Each step depends on only a few before it, so long data are taken a block at a time, in bounded memory."""
+
+    memory: int | None  # in steps; None if a sequence cannot be cut
+
+    @abstractmethod
+    def _expect_block(self, params: Params, x: Sequences, weights: np.ndarray, rng: np.random.Generator | None) -> Sums:
+        """``expect``, for one setting of the parameters."""
+
+    @abstractmethod
+    def _score_block(self, params: Params, x: Sequences) -> Tensor: ...
+
+    def _expect(self, params: Params, rows: SequenceRows, rng: np.random.Generator | None) -> Sums:
+        blocks = list(rows.x.blocks(self.memory))
+
+        def run(part: slice) -> Sums:
+            owners, x = blocks[part.start]
+            x, own = (x, rng) if len(blocks) == 1 else (replace(x), streams[part.start])  # a copy keeps nothing derived
+            weights = np.ascontiguousarray(rows.weights[owners].numpy(force=True))
+            return self.each(lambda one: self._expect_block(one, x, weights, own), params)
+
+        streams = rng.spawn(len(blocks)) if rng is not None and len(blocks) > 1 else [None] * len(blocks)
+        return sum_chunks(run, split(len(blocks), len(blocks)))
+
+    def log_prob(self, params: Params, x: Any) -> Tensor:
+        scores = x.steps.new_zeros(len(x))
+        for owners, block in x.blocks(self.memory):
+            if block is x:
+                return self._score_block(params, x)
+            scores[owners] += self._score_block(params, block)
+        return scores

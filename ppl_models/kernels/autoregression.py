@@ -57,6 +57,7 @@ class Windows:
             owners[~is_first],
             owners[self.hidden // d],
         )
+        is_first[: x.given], gaps[: x.given] = False, True  # nothing below counts the steps that are only context
         self.first, self.first_owners, self.width = np.flatnonzero(is_first), owners[is_first], (order + 1) * d
         self.counts = np.bincount(self.owners, minlength=self.n)  # of each sequence's windows
         self.sees_any = np.logical_or.reduceat(~gaps.all(1), x.bounds[:-1])

@@ -127,7 +127,9 @@ class Contexts:
             symbols, positions = symbols_of(x), x.positions
             lengths = np.maximum.reduceat((positions + 1) * (symbols >= 0), x.bounds[:-1])
             kept = positions < lengths.repeat(x.lengths)
-            x.derived[self] = self.lattice(symbols[kept], bounds_of(lengths)), kept
+            lattice = self.lattice(symbols[kept], bounds_of(lengths))
+            lattice.edges[2, : x.given], lattice.offsets[: x.given] = -1, 0.0
+            x.derived[self] = lattice, kept
         return x.derived[self]
 
     def walk(self, log_probs: Tensor, symbols: np.ndarray, bounds: np.ndarray, rng: np.random.Generator) -> Tensor:

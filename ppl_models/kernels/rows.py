@@ -121,7 +121,7 @@ class Rows(NamedTuple):
         index, repeats = self.picks(rng.random(most)).unique_consecutive(return_counts=True)
         return self.take(index)._replace(weights=repeats.double() * (self.total / most))
 
-    def _in_memory(self) -> "Rows":
+    def in_memory(self) -> "Rows":
         return self.take(torch.arange(self.n)).merged()
 
     def _with_rare_values(self, pilot: "Rows") -> "Rows":
@@ -147,7 +147,7 @@ class Rows(NamedTuple):
             return self
         kept = self.x.derived if is_spread else {}
         if "pilot" not in kept and self.steps <= LARGE:
-            kept["pilot"] = self._in_memory()
+            kept["pilot"] = self.in_memory()
         elif "pilot" not in kept:
             kept["pilot"] = self._with_rare_values(self.sample(LARGE // 2, np.random.default_rng(0)))
         return kept["pilot"]

@@ -1,5 +1,6 @@
 """Sequences of any lengths, laid end to end, as the engines take them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from ppl_models.kernels.rows import Rows, spread_picks
 
 _WINDOW = 256  # steps
+_BLOCK, _MOST_WHOLE = 2**16, 2**18  # cells
 _MOST_PADDED = 2**24  # cells
 
 
@@ -25,6 +27,7 @@ class Sequences:
     bounds: np.ndarray  # (S + 1,): sequence s is steps[bounds[s] : bounds[s + 1]]
     states: Tensor | None = None  # (T,) float64: each step's state, or NaN
     divisible: bool = True  # whether a stretch from the middle can stand in for a sequence
+    given: int = 0  # leading steps that are only context, since the block before has counted them
     derived: dict = field(default_factory=dict, init=False)  # what a family has worked out about these steps
 
     @classmethod
@@ -65,6 +68,35 @@ class Sequences:
         if np.array_equal(chosen, np.arange(len(self))):
             return self
         return stretches(self, self.bounds[chosen], self.lengths[chosen])
+
+    def _next_cut(self, at: int, memory: int | None) -> int:
+        """The first place from ``at`` on that starts a sequence or follows ``memory`` steps without a gap."""
+        before, end = self.bounds[np.searchsorted(self.bounds, at) + np.array([-1, 0])].tolist()
+        if memory is None:
+            return end
+        for start in range(max(at - memory, before), end - memory, 1024):
+            gaps = np.isnan(self.steps[start : min(start + 1024 + memory, end)].numpy(force=True)).any(1)
+            running = bounds_of(gaps)
+            if (is_clear := running[memory:] == running[: len(running) - memory]).any():
+                return start + memory + int(is_clear.argmax())
+        return end
+
+    def blocks(self, memory: int | None) -> Iterator[tuple[slice, "Sequences"]]:
+        """Views that are independent if each step depends on only the ``memory`` before it; and whose steps they are.
+
+        With ``memory=None``, no sequence is cut.
+        """
+        if self.steps.numel() <= _MOST_WHOLE:
+            yield slice(0, len(self)), self
+            return
+        start, (total, width) = 0, self.shape
+        while start < total:
+            stop = self._next_cut(min(start + _BLOCK // width + 1, total), memory)
+            first, last = np.searchsorted(self.bounds, start, "right") - 1, np.searchsorted(self.bounds, stop)
+            given = int(memory or 0) * (start > self.bounds[first])
+            bounds = self.bounds[first : last + 1].clip(start - given, stop) - (start - given)
+            yield slice(first, last), Sequences(self.steps[start - given : stop], bounds, given=given)
+            start = stop
 
     def extended(self, extra: int) -> "Sequences":
         """With ``extra`` gaps after each sequence."""
@@ -111,7 +143,9 @@ class SequenceRows(Rows):
     def merged(self) -> "SequenceRows":
         return self
 
-    def _in_memory(self) -> "SequenceRows":
+    def in_memory(self) -> "SequenceRows":
+        if isinstance(self.x, Sequences):
+            return self
         return self._replace(x=Sequences(self.x[torch.arange(self.steps)], self.x.bounds, None, self.x.divisible))
 
     def _with_rare_values(self, pilot: Rows) -> Rows:

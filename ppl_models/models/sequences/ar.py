@@ -20,7 +20,7 @@ from ppl_models.distributions.sequences import Autoregression
 from ppl_models.distributions.supports import PrecisionMatrices
 from ppl_models.estimator import checks
 from ppl_models.estimator.sequential import SequenceModel
-from ppl_models.inference.sequence_family import Outlook, SequenceFamily, plate_shape
+from ppl_models.inference.sequence_family import Outlook, ShortMemoryFamily, plate_shape
 from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema
 from ppl_models.kernels import gaussian
@@ -34,7 +34,7 @@ from ppl_models.models.states import name_columns
 MOST_LAGGED = 2**11  # order times columns
 
 
-class Autoregressive(SequenceFamily):
+class Autoregressive(ShortMemoryFamily):
     """Its parameters act on standardised steps: ``weights`` on the steps before, oldest first, and on a 1."""
 
     has_local_optima = False
@@ -71,6 +71,7 @@ class Autoregressive(SequenceFamily):
             {"weights": (d, order * d + 1), "roots": (d, d)},
             d * (order * d + 1) + d * (d + 1) // 2,
         )
+        self.memory = order
         self.row_cost, self.row_width = 2.0 * ((order + 1) * d) ** 2, 4 * d
 
     def sites(self, params: Params) -> Params:
@@ -97,18 +98,13 @@ class Autoregressive(SequenceFamily):
             weights[0, :, -1 - self.n_columns : -1] = 0.5 * identity
         return {"weights": weights, "roots": identity[None]}
 
-    def _expect(self, params: Params, rows: SequenceRows, rng: np.random.Generator | None) -> Sums:
-        windows, weights = self._windows(rows.x), rows.weights.numpy(force=True)
-
-        def one(own: Params) -> Sums:
-            form = form_of(own["weights"], own["roots"]).numpy(force=True)
-            scores, gram = windows.sums(form, windows.complete(form), weights)
-            if rng is not None and len(windows.hidden):
-                gram = windows.sums(form, windows.complete(form, rng), weights, spread=False)[1]
-            total = (scores * weights).sum() + gram[-1, -1] * gaussian.log_determinant(own["roots"])
-            return {"gram": torch.from_numpy(gram).to(total), "log_likelihood": total}
-
-        return self.each(one, params)
+    def _expect_block(self, params: Params, x: Sequences, weights: np.ndarray, rng: np.random.Generator | None) -> Sums:
+        windows, form = self._windows(x), form_of(params["weights"], params["roots"]).numpy(force=True)
+        scores, gram = windows.sums(form, windows.complete(form), weights)
+        if rng is not None and len(windows.hidden):
+            gram = windows.sums(form, windows.complete(form, rng), weights, spread=False)[1]
+        total = (scores * weights).sum() + gram[-1, -1] * gaussian.log_determinant(params["roots"])
+        return {"gram": torch.from_numpy(gram).to(total), "log_likelihood": total}
 
     def _regress(self, params: Params, gram: Tensor, rng: np.random.Generator | None = None) -> tuple[Tensor, Tensor]:
         """The weights' mode or a draw given the old noise, and the scatter that they leave."""
@@ -150,7 +146,7 @@ class Autoregressive(SequenceFamily):
         ].square().sum((-1, -2))
         return self.extra_rows * gaussian.log_determinant(roots) - squares / 2
 
-    def log_prob(self, params: Params, x: Any) -> Tensor:
+    def _score_block(self, params: Params, x: Sequences) -> Tensor:
         scores = self._windows(x).log_likelihoods(params["weights"], params["roots"])
         return scores.where(torch.from_numpy(self._windows(x).sees_any).to(x.device), 0.0)
 

@@ -13,7 +13,7 @@ from ppl_models.components.base import Params, Quantity, require
 from ppl_models.distributions.priors import Dirichlets
 from ppl_models.distributions.sequences import ContextChain
 from ppl_models.inference.family import check_possible
-from ppl_models.inference.sequence_family import Outlook, SequenceFamily, plate_shape
+from ppl_models.inference.sequence_family import Outlook, ShortMemoryFamily, plate_shape
 from ppl_models.io.columns import Column
 from ppl_models.kernels.categorical import Layout, corruption
 from ppl_models.kernels.chunks import Sums
@@ -22,13 +22,13 @@ from ppl_models.kernels.gradients import safe_log
 from ppl_models.kernels.mixing import log_ratio
 from ppl_models.kernels.noise import gamma
 from ppl_models.kernels.rows import Rows
-from ppl_models.kernels.sequences import SequenceRows, Sequences
+from ppl_models.kernels.sequences import Sequences
 
 _MOST_SOLVED = 2**24  # states times entries
 _POWERS = 100_000
 
 
-class Markov(SequenceFamily):
+class Markov(ShortMemoryFamily):
     n_columns, has_local_optima, row_cost, row_width = 1, False, 30.0, 4
 
     def story(self, x: Tensor | None = None, y: Tensor | None = None, n: int | None = None, length: int = 1) -> Tensor:
@@ -44,6 +44,7 @@ class Markov(SequenceFamily):
         self.contexts, self.column, self.prior, self.flat = contexts, column, prior, flat
         self.layout, self.order = Layout(contexts.sizes, prior["concentration"].device), contexts.order
         self.extra_rows, self.shapes = prior["concentration"] - 1, {"log_probs": (len(prior["concentration"]),)}
+        self.memory = None if contexts.length else self.order
         self.n_parameters = int(contexts.sizes.sum()) - len(contexts.sizes)
 
     def sites(self, params: Params) -> Params:
@@ -62,17 +63,11 @@ class Markov(SequenceFamily):
         counts = lattice.counts(sure[lattice.steps], self.extra_rows) + self.extra_rows
         return self._normalised((counts + 0.1 * (self.extra_rows == 0))[None])
 
-    def _expect(self, params: Params, rows: SequenceRows, rng: np.random.Generator | None) -> Sums:
-        lattice, weights = self.contexts.trimmed(rows.x)[0], np.ascontiguousarray(rows.weights.numpy(force=True))
-
-        def one(own: Params) -> Sums:
-            scores, shares = lattice.run(own["log_probs"], weights, rng)
-            return {
-                "counts": lattice.counts(shares, self.extra_rows),
-                "log_likelihood": self.extra_rows.new_tensor((scores * weights).sum()),
-            }
-
-        return self.each(one, params)
+    def _expect_block(self, params: Params, x: Sequences, weights: np.ndarray, rng: np.random.Generator | None) -> Sums:
+        lattice = self.contexts.trimmed(x)[0]
+        scores, shares = lattice.run(params["log_probs"], weights, rng)
+        total = self.extra_rows.new_tensor((scores * weights).sum())
+        return {"counts": lattice.counts(shares, self.extra_rows), "log_likelihood": total}
 
     def maximise(self, params: Params, sums: Sums) -> Params:
         # Without a prior, a context that never occurs still takes the prior's table, for want of any other.
@@ -85,7 +80,7 @@ class Markov(SequenceFamily):
     def log_prior(self, params: Params) -> Tensor | float:
         return 0.0 if self.flat else (params["log_probs"].clamp(min=-1e300) * self.extra_rows).sum(-1)
 
-    def log_prob(self, params: Params, x: Any) -> Tensor:
+    def _score_block(self, params: Params, x: Sequences) -> Tensor:
         return self.contexts.trimmed(x)[0].log_likelihoods(params["log_probs"])
 
     def _marginals(self, params: Params, lattice: Lattice, wanted: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ from ppl_models.models.sequences.markov import Markov
 from ppl_models.models.states import categorical_columns
 
 _MOST_GROWN = 2**28  # steps times levels of the tree
+_MOST_SMOOTHED = 2**19  # steps
 
 
 @dataclass(eq=False, repr=False)
@@ -86,9 +87,10 @@ class MarkovChain(SequenceModel):
     def _family_for(self, schema: Schema, rows: Rows) -> Markov:
         order, (column,) = checks.whole_number(self.order, "order", least=0), schema.columns
         length, v = None if self.homogeneous else int(rows.x.lengths.max()), len(column.categories)
-        if isinstance(rows.x, Spread):  # its tree must hold every context, since only a sample of them is seen here
+        if isinstance(rows.x, Spread):
             require(is_dense(v, order, length), f"Partitions need a lower order: {v} symbols give too many contexts.")
-            rows = rows.pilot()
+        if is_dense(v, order, length):  # then only the prior comes from these rows
+            rows = rows.sample(_MOST_SMOOTHED, np.random.default_rng(0)).in_memory()
         size = rows.steps * (order + 1) + (length or 1) * v
         require(size <= _MOST_GROWN, f"The steps times the order come to {size:,}, and the limit is {_MOST_GROWN:,}.")
         weights = rows.weights.contiguous().numpy(force=True)
