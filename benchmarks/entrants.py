@@ -14,6 +14,7 @@ from hmmlearn import hmm
 from ppca_rs import Dataset, PPCAModel
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, TraceEnum_ELBO
 from sklearn import decomposition, mixture, neural_network
+from sklearn.base import clone
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
 from statsmodels.tsa.ar_model import AutoReg
@@ -133,7 +134,10 @@ class WithPeer(Entrant):
         return self.library + " after IterativeImputer" * fills, lambda: call(self.filled(X, fills))
 
     def fit(self, X, gaps):
-        return self.beside(lambda rows: self.new_peer(gaps).fit(rows), X, gaps)
+        """Filling includes fitting the imputer, though to only 700 of the rows."""
+        name, fit = self.beside(lambda rows: self.new_peer(gaps).fit(rows), X, gaps)
+        learn = partial(clone(self.imputer).fit, np.asarray(X)[:700]) if gaps and not self.takes_gaps else tuple
+        return name, lambda: (learn(), fit())
 
     def score_samples(self, X, gaps):
         return self.beside(getattr(self.peer(gaps), self.scorer), X, gaps)
@@ -415,7 +419,7 @@ class Students(EMStudentMixture):
 
 
 def students(gaps):
-    return Students(5, tol=0, max_iter=PASSES["max_iter"], fixed_df=False, init_type="k++")
+    return Students(5, tol=1e-300, max_iter=PASSES["max_iter"], fixed_df=False, init_type="k++")
 
 
 def classes(k):

@@ -15,6 +15,7 @@ JOBS = {
     "FactorAnalysis, gaps": (lambda: ppl.FactorAnalysis(4, **FEW), "numbers", True),
     "LatentClass, gaps": (lambda: ppl.LatentClass(5, **FEW), "answers", True),
     "HMM, gaps": (lambda: ppl.HMM(5, "gaussian", **FEW), "series", True),
+    "AR, gaps": (lambda: ppl.AR(3, **FEW), "series", True),
     "NADE": (lambda: ppl.NADE(hidden=16, **EPOCHS | {"max_iter": 1, "batch_size": 500}), "bits", False),
 }
 SIZES = (2000, 20_000, 200_000, 2_000_000)

@@ -1,6 +1,7 @@
 """The ``ppl-models`` command. Heavy imports wait until a command runs, so that ``--help`` answers at once."""
 
 import functools
+import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -60,8 +61,13 @@ def _jobs(inputs: list[Path], *outputs: Path | None) -> Any:
         if any(target == other or (target.exists() and other.exists() and target.samefile(other)) for other in taken):
             raise ValueError(f"The output {output} is also an input or another output. Give it a name of its own.")
         taken.append(target)
-    from ppl_models.workflow import jobs
-
+    gc.disable()  # the imports make a million objects that live to the end, and searching them takes a second
+    try:
+        from ppl_models.models import registry  # noqa: F401
+        from ppl_models.workflow import jobs
+    finally:
+        gc.freeze()
+        gc.enable()
     return jobs
 
 

@@ -102,6 +102,9 @@ class Delimited(Laid):
             separator = "\t" if is_tsv else ","
 
         def safe(values: pd.Series) -> pd.Series:
+            if values.dtype == "float64":  # Arrow spells these several times faster than pandas does
+                digits = pa.array(values).cast(pa.string())
+                return pd.Series(pc.replace_substring(digits, ".", mark), values.index, "string[pyarrow]")
             if values.dtype.kind != "O":
                 return values
             risky = pc.match_substring_regex(pa.array(text := values.astype("string[pyarrow]")), f"^{FORMULA}")
