@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= first_call linear mixtures posteriors sequences steps
+BENCHMARK ?= matrix.py --figure docs/growth.png
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 
 demo: .venv/installed
 	$(BIN)/ppl-models demo
@@ -15,9 +15,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/installed
+	$(BIN)/python docs/build_api.py
+
 benchmark: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[benchmark]'
-	for name in $(BENCHMARKS); do env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/$$name.py || exit; done
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/$(BENCHMARK)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

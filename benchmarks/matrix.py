@@ -7,6 +7,7 @@
 
 import argparse
 import ctypes
+import gc
 import itertools
 import subprocess
 import sys
@@ -50,6 +51,15 @@ def seconds(call, budget=0.06):
     return min(times)
 
 
+def mean_seconds(call, budget=0.06):
+    """For ``sample``, whose small calls now and then draw ahead for the next ones."""
+    call()
+    calls, start = 0, time.perf_counter()
+    while time.perf_counter() - start < budget or calls < 2:
+        calls, _ = calls + 1, call()
+    return (time.perf_counter() - start) / calls
+
+
 def peak(call):
     """Megabytes by which a call raises the memory of this process, its result included."""
     with suppress(OSError, AttributeError):
@@ -71,14 +81,14 @@ def peak(call):
     return (max(seen) - seen[0]) / 1e6
 
 
-def cell(call, beside, is_large, known):
+def cell(call, beside, is_large, known, seconds=seconds):
     """A peer gets the better of one thread and all of them. ``scale`` stretches the time of a shortened job.
 
     A baseline takes arrays, so its time is ``known`` when the frame comes.
     """
     (name, theirs, scale), began = (*beside, 1)[:3], time.perf_counter()
     megabytes = peak(call)
-    if time.perf_counter() - began > 0.5 and is_large:
+    if time.perf_counter() - began > 3 and is_large:  # too long to repeat, though watching its memory slows it
         ours = time.perf_counter() - began
     else:
         ours, megabytes = seconds(call), megabytes if is_large else peak(call)
@@ -119,13 +129,10 @@ def cells_of(entrant):
             calls["posterior"] = partial(model.posterior, X, chains=2, draws=entrant.draws), X
         for verb, (call, *arguments) in calls.items():
             if (beside := getattr(entrant, verb)) is not None:
-                yield (
-                    verb,
-                    gaps,
-                    size,
-                    interface,
-                    cell(call, beside(*arguments), size == "large" or verb == "posterior", times[verb, gaps, size]),
-                )
+                is_large = size == "large" or verb == "posterior"
+                timer = mean_seconds if verb == "sample" and not is_large else seconds
+                found = cell(call, beside(*arguments), is_large, times[verb, gaps, size], timer)
+                yield verb, gaps, size, interface, found
     path, code = Path(SCRATCH.name, "model"), {"model": entrant.model.model} if entrant.name == "PyroModel" else {}
     save, dump = partial(entrant.model.save, path), partial(joblib.dump, entrant.model, path.with_suffix(".pkl"))
     yield "save", False, "small", "array", cell(save, ("*joblib", dump), False, [])
@@ -174,6 +181,8 @@ def main():
     columns, ratios = list(itertools.product(SIZES, INTERFACES)), {True: [], False: []}
     header("Family", "Verb", "Beside", *(f"{size}, {interface}" for size, interface in columns))
     for name in args.families:
+        gc.collect()
+        gc.freeze()  # or a search of all the libraries' objects lands on whichever call is running
         lines = {}
         for verb, gaps, size, interface, (beside, taken, megabytes, ratio) in cells_of(ENTRANTS[name]()):
             label = verb.replace("_given", ", given") + ", gaps" * (gaps and verb != "impute")

@@ -239,4 +239,4 @@ def test_scores_and_samples_are_the_storys(model, monkeypatch):
     assert trace.log_prob_sum().item() == pytest.approx(model.score_samples(X).sum(), rel=1e-5)
     story, calls = type(model.family_).story, []
     monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
-    assert model.to_tensor(model.sample(3)).equal(calls[0])
+    assert model.to_tensor(model.sample(3, random_state=0)).equal(calls[0])

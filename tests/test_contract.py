@@ -216,7 +216,7 @@ def test_sampling_runs_the_story(name, monkeypatch):
     model, calls = fitted(name), []
     story = type(model.family_).story
     monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
-    drawn = model.sample(7)
+    drawn = model.sample(7, random_state=0)
     torch.testing.assert_close(model.to_tensor(drawn), calls[0])
 
 
@@ -280,6 +280,13 @@ def test_seeds(name):
     pd.testing.assert_frame_equal(drawn, second.sample(50))
     assert not drawn.equals(first.sample(50))
     pd.testing.assert_frame_equal(first.sample(50, random_state=4), first.sample(50, random_state=4))
+
+
+def test_many_small_samples_are_one_large_one(name):
+    model = deepcopy(fitted(name))
+    rows = model.to_tensor(pd.concat([model.sample(3) for _ in range(150)])).numpy()
+    assert stats.ttest_ind(rows, model.to_tensor(model.sample(3000, random_state=0))).pvalue.min() > 1e-4
+    assert model.schema_.is_discrete or len(np.unique(rows, axis=0)) == len(rows)
 
 
 def test_a_rows_score_depends_on_that_row_alone(name):

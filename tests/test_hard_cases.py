@@ -221,3 +221,9 @@ def test_weights_that_sum_to_one_do_not_hand_the_fit_to_the_prior(rng):
     X = two_clusters(rng)[0]
     relative = ppl.GaussianMixture(2, random_state=0).fit(X, sample_weight=np.full(len(X), 1 / len(X)))
     np.testing.assert_allclose(relative.covariances_, fit(X).covariances_, atol=1e-3)
+
+
+def test_a_warning_names_the_users_line():
+    with pytest.warns(UserWarning, match="explain no row") as caught:
+        ppl.LatentClass(4, random_state=0).fit([[0], [1]] * 9)
+    assert caught[0].filename == __file__

@@ -39,7 +39,8 @@ def test_partitions_give_the_fit_that_memory_does(name, n, gaps):
     X = table(n, gaps)[CASES[name].columns].reset_index(drop=True)
     options = {"n_init": 1} | ({"max_iter": 4, "tol": 0} if gaps else {})
     parts = dd.from_pandas(X, npartitions=3)
-    assert_same_fit(new(name, **options).fit(parts), new(name, **options).fit(X), 1e-7)
+    tolerance = 1e-5 if "student" in name else 1e-7  # the likelihood is all but flat in a large df
+    assert_same_fit(new(name, **options).fit(parts), new(name, **options).fit(X), tolerance)
 
 
 @pytest.mark.parametrize("name", SEQUENCE_CASES)

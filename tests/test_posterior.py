@@ -6,6 +6,7 @@ import arviz
 import calibration
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import torch
 from scipy import stats
@@ -198,3 +199,10 @@ def test_chains_differ_and_a_seed_repeats_them():
     np.testing.assert_array_equal(first, second)
     assert not np.isin(first[0], first[1]).any()
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_stock_nuts_starts_on_a_gaussian_of_many_columns():
+    model = ppl.Gaussian().fit(X := np.random.default_rng(0).normal(size=(80, 40)))
+    mcmc = pyro.infer.MCMC(pyro.infer.NUTS(model.model_, max_tree_depth=1), 2, warmup_steps=0, disable_progbar=True)
+    mcmc.run(model.to_tensor(X))
+    assert mcmc.get_samples()["precisions"].isfinite().all()

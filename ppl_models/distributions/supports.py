@@ -15,6 +15,7 @@ from ppl_models.kernels import gaussian
 from ppl_models.kernels.categorical import Layout
 
 _SLACK = 1 - 1e-6  # a mode may lie on the floor, and must still have a finite image
+_RIDGE = 1e-13
 
 
 class Support(constraints.Constraint):
@@ -248,7 +249,10 @@ class PrecisionMatrices(Support):
     def constrain(self, free: Tensor) -> Tensor:
         factor = free.new_zeros(self.value_shape(free.shape))
         factor[..., self.rows, self.columns] = free.index_copy(-1, self.diagonal, free[..., self.diagonal].exp())
-        return self._inverse(factor @ factor.mT + self.least) / self.units
+        # A sampler's random start in many columns is singular to rounding. The ridge is too small to matter otherwise.
+        excess = factor @ factor.mT
+        ridge = torch.diag_embed(_RIDGE * excess.diagonal(dim1=-2, dim2=-1))
+        return self._inverse(excess + ridge + self.least) / self.units
 
     def release(self, value: Tensor) -> Tensor:
         factor = torch.linalg.cholesky_ex(self._inverse(value * self.units) - self.least).L

@@ -1,6 +1,5 @@
 """The estimator for families with closed-form steps: EM or SVI to fit, and any of the three samplers."""
 
-import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from ppl_models.estimator.fitting import Given, Learned
 from ppl_models.estimator.story import StoryEstimator
 from ppl_models.inference import em, svi
 from ppl_models.inference.family import ConjugateFamily, Draws, Fit, Settings
+from ppl_models.inference.runtime import warn
 from ppl_models.inference.sampling import Request, sample_posterior
 from ppl_models.io.schema import Schema
 from ppl_models.io.tables import Table
@@ -67,7 +67,7 @@ class ConjugateEstimator(StoryEstimator):
         try:
             fit = em.fit_em(family, rows, quick, rng) if afresh else em.climb(family, self.params_, rows, quick)
         except ValueError:  # maximum likelihood that needs every row
-            warnings.warn("A calibration fit collapsed, so anomaly p-values may be too small.", stacklevel=2)
+            warn("A calibration fit collapsed, so anomaly p-values may be too small.")
             return self._scorer(self.params_)
         return self._scorer(fit.params)
 

@@ -2,7 +2,6 @@
 
 import copy
 import time
-import warnings
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from ppl_models.estimator import checks
 from ppl_models.estimator.anomaly import CALIBRATION_ROWS, Calibration
 from ppl_models.estimator.partitioned import partitions_of, surveyed
 from ppl_models.inference.family import Family, Fit, Settings
-from ppl_models.inference.runtime import make_rng
+from ppl_models.inference.runtime import make_rng, warn
 from ppl_models.io.columns import Column
 from ppl_models.io.detect import detect_schema, empty_column
 from ppl_models.io.partitions import Partitions
@@ -197,7 +196,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
     def _warn_unless_converged(self, settings: Settings) -> None:
         if (settings.tol or self._attributes.get("stopped")) and not self.converged_:
             reason = self._attributes.get("stopped") or f"within max_iter={settings.max_iter}. Raise max_iter or tol."
-            warnings.warn(f"{type(self).__name__} did not converge {reason}", ConvergenceWarning, stacklevel=5)
+            warn(f"{type(self).__name__} did not converge {reason}", ConvergenceWarning)
 
     def _adopt(self, schema: Schema, learned: Learned, rng: np.random.Generator) -> None:
         family, fit, self._attributes = learned

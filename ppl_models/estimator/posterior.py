@@ -1,7 +1,6 @@
 """The posterior, with all of ArviZ's groups, in bounded memory."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -16,6 +15,7 @@ from ppl_models.estimator.inspection import Inspectable
 from ppl_models.inference.diagnosis import PosteriorWarning, diagnose
 from ppl_models.inference.export import Variable, to_arviz
 from ppl_models.inference.family import Draws, count, select
+from ppl_models.inference.runtime import warn
 from ppl_models.inference.sampling import Request
 from ppl_models.io.columns import Column
 from ppl_models.kernels.rows import spread_picks
@@ -90,7 +90,7 @@ class Bayesian(Inspectable):
         scored = Subset(found.params, (chains, length), given, x, self._most_scored(len(x)), 200 // chains)
         if scored.is_partial:
             message = f"log_likelihood holds only {len(scored.rows):,} evenly spaced rows, so its totals are for those."
-            warnings.warn(message, stacklevel=3)
+            warn(message)
         scores = self.family_.log_likelihoods(scored.draws, x, scored.rows).unflatten(0, scored.shape)
         observed = self._observed(given, x)
         drawn = self.family_.prior_draws(min(_PRIOR_DRAWS, chains * length), x, rng)
@@ -149,5 +149,5 @@ class Bayesian(Inspectable):
         }
         result = to_arviz(groups, attrs | {"categories": json.dumps(categories)})
         if "sample_stats" in groups and not (diagnosis := diagnose(result)).ok:
-            warnings.warn(str(diagnosis), PosteriorWarning, stacklevel=2)
+            warn(str(diagnosis), PosteriorWarning)
         return result

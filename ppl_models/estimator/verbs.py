@@ -21,6 +21,7 @@ from ppl_models.io.tables import Table, as_table
 from ppl_models.kernels.rows import Rows
 
 _FOLDS, _MOST_SAMPLED = 10, 2**31
+_SPARE_CELLS = 2**16
 
 
 class RowVerbs(Fittable):
@@ -102,9 +103,20 @@ class RowVerbs(Fittable):
             n * len(self.schema_.columns) <= _MOST_SAMPLED,
             f"One call draws at most {_MOST_SAMPLED:,} cells. Make several.",
         )
-        if given is None or (isinstance(given, Mapping) and not given):
-            return self.schema_.decode(self.family_.simulate(self.params_, n, rng))
-        return self.schema_.decode(self._draw_gaps(self._row_of(given).expand(n, -1), rng))
+        if not (given is None or (isinstance(given, Mapping) and not given)):
+            return self.schema_.decode(self._draw_gaps(self._row_of(given).expand(n, -1), rng))
+        if random_state is None and 0 < n <= (most := _SPARE_CELLS // len(self.schema_.columns)):
+            return self.schema_.decode(self._from_spares(n, most))
+        return self.schema_.decode(self.family_.simulate(self.params_, n, rng))
+
+    def _from_spares(self, n: int, most: int) -> Tensor:
+        """A run of the story costs as much as hundreds of rows, so a series of small calls draws ever further ahead."""
+        spares, last = self._cached.pop("spares", ((), 0))  # popped, so that no other thread gets the same rows
+        if len(spares) < n:
+            last = max(n, min(2 * last, most))
+            spares = self.family_.simulate(self.params_, last, self._rng)
+        self._cached["spares"] = spares[n:], last
+        return spares[:n].clone()
 
     def _row_of(self, given: Mapping[Any, Any]) -> Tensor:
         """One encoded row with these values, and gaps elsewhere."""

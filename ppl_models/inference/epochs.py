@@ -98,7 +98,7 @@ class Epochs(Course):
         self._resume()
 
     def _groups(self) -> dict[str, Params]:
-        adam = self.optimiser.adam.state
+        adam = self.optimiser.state
         moments = {
             f"{name}.{part}": value
             for name, leaf in self.learner.weights.items()
@@ -110,14 +110,11 @@ class Epochs(Course):
     def _resume(self) -> None:
         if self.checkpoint.found is None:
             return
-        (record, groups), adam = self.checkpoint.found, self.optimiser.adam
+        record, groups = self.checkpoint.found
         self.optimiser.usual_norm, self.at = record["usual_norm"], _Progress(**record["progress"])
         for label, members in self._groups().items():
             for name, value in members.items():
                 value.detach().copy_(groups[label][name])
-        for name, value in groups.get("adam", {}).items():
-            leaf = self.learner.weights[name.rpartition(".")[0]]
-            adam.state[leaf][name.rpartition(".")[2]] = value.to(leaf.device)
 
     def _save(self) -> None:
         self.checkpoint.write({"usual_norm": self.optimiser.usual_norm, "progress": asdict(self.at)}, self._groups())

@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -67,3 +68,11 @@ def progress_bar(label: str, total: int | None, enabled: bool) -> tqdm:
     """A bar on standard error that appears only once a job has run for two seconds."""
     interval = 0.2 if sys.stderr and sys.stderr.isatty() else 2  # a log file keeps every update
     return tqdm(desc=label, total=total, delay=2, mininterval=interval, leave=False, disable=not enabled)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line, however deep in the package this is called."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("ppl_models", "sklearn"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

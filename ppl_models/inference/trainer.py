@@ -16,6 +16,7 @@ from ppl_models.inference.runtime import progress_bar
 from ppl_models.kernels.rows import Rows, spread_picks
 
 _DECAY, _DECAYS = 0.3, 5
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 class ScaleRows(Messenger):
@@ -52,19 +53,22 @@ class Optimiser:
 
     def __init__(self, leaves: list[tuple[Tensor, float]], decay: float = 0.0, clip: float | None = None) -> None:
         self.leaves, self.clip, self.usual_norm = [leaf for leaf, _ in leaves], clip, math.inf
-        groups: dict[tuple, list[Tensor]] = {}
+        self.groups: dict[tuple, list[Tensor]] = {}
         for leaf, rate in leaves:
-            groups.setdefault((rate, decay * (leaf.dim() > 1)), []).append(leaf)
-        self.adam = torch.optim.AdamW(
-            [{"params": members, "first": rate, "weight_decay": own} for (rate, own), members in groups.items()],
-            betas=(0.9, 0.99),
-            fused=True,
-        )
+            self.groups.setdefault((rate, decay * (leaf.dim() > 1), leaf.dtype, leaf.device), []).append(leaf)
+        self.state = {
+            leaf: {
+                "exp_avg": torch.zeros_like(leaf),
+                "exp_avg_sq": torch.zeros_like(leaf),
+                "step": leaf.new_zeros((), dtype=torch.float32),
+            }
+            for leaf in self.leaves
+        }
 
     def _clipped(self) -> bool:
         """Shorten a gradient to ``clip`` times the usual length. One that is not finite is of no use."""
         slopes = [leaf.grad for leaf in self.leaves if leaf.grad is not None]
-        norm = float(torch.nn.utils.get_total_norm(slopes, foreach=True))
+        norm = math.hypot(*torch.stack(torch._foreach_norm(slopes)).tolist()) if slopes else 0.0
         if not math.isfinite(norm):
             return False
         if norm > (longest := (self.clip or 0) * self.usual_norm) > 0:
@@ -74,11 +78,17 @@ class Optimiser:
         return True
 
     def step(self, factor: float) -> None:
-        for group in self.adam.param_groups:
-            group["lr"] = group["first"] * factor
-        if self.clip is None or self._clipped():
-            self.adam.step()
-        for leaf in self.leaves:  # ``zero_grad`` costs a twentieth of a small model's step
+        """It calls the kernel of ``torch.optim.AdamW``, which itself costs a quarter of a small model's step."""
+        with torch.no_grad():
+            for (rate, decay, *_), members in self.groups.items() if self.clip is None or self._clipped() else ():
+                if moving := [leaf for leaf in members if leaf.grad is not None]:
+                    first, second, steps = map(list, zip(*(self.state[leaf].values() for leaf in moving)))
+                    slopes: list[Any] = [leaf.grad for leaf in moving]
+                    torch._foreach_add_(steps, 1)
+                    torch._fused_adamw_(
+                        moving, slopes, first, second, [], steps, lr=rate * factor, weight_decay=decay, **_ADAM
+                    )
+        for leaf in self.leaves:
             leaf.grad = None
 
 

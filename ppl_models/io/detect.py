@@ -69,7 +69,9 @@ def _is_row_number(name: Any, values: pd.Series) -> bool:
 
 def _is_compact_date(values: pd.Series) -> bool:
     head = [value for value in values.array[:100].tolist() if not pd.isna(value)]
-    return len(head) > 4 and all(value % 1 == 0 and _COMPACT_DATE.fullmatch(f"{value:.0f}") for value in head)
+    return len(head) > 4 and all(
+        float(value).is_integer() and _COMPACT_DATE.fullmatch(f"{value:.0f}") for value in head
+    )
 
 
 def _check_labels(name: Any, labels: list, counts: np.ndarray) -> None:

@@ -13,15 +13,17 @@ _MOST_LABELS, _HEAD = 4096, 1000
 
 def _telling(values: pd.Series, with_labels: bool) -> list:
     """The rows that hold a column's extremes, its first fraction and, if it has few, each of its values."""
-    found, is_number = [], values.dtype.kind in "fiub"
+    found, is_number, head = [], values.dtype.kind in "fiub", values[:_HEAD]
     if is_number:
-        numbers = values.to_numpy(float, na_value=np.nan)
-        if np.isnan(numbers).all():
+        numbers = np.ascontiguousarray(values.to_numpy(float, na_value=np.nan))
+        if np.isnan(low := np.fmin.reduce(numbers)):
             return []
-        found = [np.nanargmin(numbers), np.nanargmax(numbers), (numbers > np.floor(numbers)).argmax()]
-    if (with_labels or not is_number) and (not is_number or values[:_HEAD].nunique() <= _HEAD // 2):
-        found += np.flatnonzero(~values.duplicated().to_numpy())[:_MOST_LABELS].tolist()
-    return found
+        high, fractions = np.fmax.reduce(numbers), numbers > np.floor(numbers)
+        found = [(numbers == low).argmax(), (numbers == high).argmax(), fractions.argmax()]
+        if not with_labels or (distinct := head.nunique()) > _HEAD // 2:
+            return found
+        values = head if distinct == high - low + 1 and not fractions.any() else values  # it has them all
+    return found + np.flatnonzero(~values.duplicated().to_numpy())[:_MOST_LABELS].tolist()
 
 
 class Survey(NamedTuple):

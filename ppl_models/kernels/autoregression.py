@@ -60,6 +60,7 @@ class Windows:
         is_first[: x.given], gaps[: x.given] = False, True  # nothing below counts the steps that are only context
         self.first, self.first_owners, self.width = np.flatnonzero(is_first), owners[is_first], (order + 1) * d
         self.counts = np.bincount(self.owners, minlength=self.n)  # of each sequence's windows
+        self.known: tuple | None = None
         self.sees_any = np.logical_or.reduceat(~gaps.all(1), x.bounds[:-1])
         self.constants = -np.bincount(owners, np.einsum("td,d->t", ~gaps, np.log(self.scale * math.sqrt(2 * math.pi))))
 
@@ -84,6 +85,16 @@ class Windows:
         firsts = (found.cells.reshape(-1, len(self.mean))[self.first] ** 2).sum(1)
         terms = (self.owners, forms / 2), (self.first_owners, firsts / 2), (self.hidden_owners, np.log(found.factor[0]))
         return self.constants - sum(np.bincount(owners, values, self.n) for owners, values in terms), gram
+
+    def total(self, form: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        """``sums``, with the scores added up. If nothing is hidden, the products serve for every later form."""
+        if self.known is not None and np.array_equal(self.known[0], weights):
+            return self.known[1] - (form * self.known[2]).sum() / 2, self.known[2].copy()
+        scores, gram = self.sums(form, self.complete(form), weights)
+        total = (scores * weights).sum()
+        if not len(self.hidden):
+            self.known = weights, total + (form * gram).sum() / 2, gram.copy()
+        return total, gram
 
     def log_likelihoods(self, weights: Tensor, roots: Tensor) -> Tensor:
         """It is differentiable."""

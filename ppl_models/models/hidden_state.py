@@ -1,6 +1,5 @@
 """What mixtures and hidden Markov models share: states that users can label, name and ask for."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from ppl_models.components.product import component_for
 from ppl_models.estimator import checks
 from ppl_models.estimator.labels import encode_labels, name_states
 from ppl_models.estimator.partitioned import by_partition
+from ppl_models.inference.runtime import warn
 from ppl_models.io.columns import Column
 from ppl_models.io.tables import Table
 from ppl_models.models.states import StateModel
@@ -41,7 +41,7 @@ class HiddenStateModel(TransformerMixin, StateModel):
         if y is None:
             return None, {}
         if checks.whole_number(self.n_components, "n_components") == 1:
-            warnings.warn("y is ignored, since n_components=1 leaves nothing to label.", stacklevel=4)
+            warn("y is ignored, since n_components=1 leaves nothing to label.")
             return None, {}
         names = name_states(y, self.n_components)
         return encode_labels(y, names), {"classes": names}
@@ -52,7 +52,7 @@ class HiddenStateModel(TransformerMixin, StateModel):
     @staticmethod
     def _unused(idle: Tensor) -> dict[str, Any]:
         if unused := idle.nonzero()[:, 0].tolist():
-            warnings.warn(f"Components {unused} explain no row. Use a smaller n_components.", stacklevel=5)
+            warn(f"Components {unused} explain no row. Use a smaller n_components.")
         return {"unused_components": unused}
 
     def _memberships(self, x: Tensor) -> Tensor:

@@ -153,6 +153,7 @@ class Gaussian(SingleModel):
 
     @property
     def mean_(self) -> np.ndarray:
+        """Of each column."""
         return self._parameter("means")
 
     @property

@@ -135,7 +135,9 @@ class StateFamily(ConjugateFamily):
 
     def log_prob(self, params: Params, x: Tensor) -> Tensor:
         scores = self.assign(params, Rows(x, x.new_ones(len(x)))).scores
-        if float(scores.abs().min()) < 1e-9:  # a row of gaps scores zero, not the rounding error of a sum to one
+        if (
+            float(scores.detach().abs().min()) < 1e-9
+        ):  # a row of gaps scores zero, not the rounding error of a sum to one
             scores = scores.masked_fill(x.isnan().all(1), 0.0)
         return scores
 

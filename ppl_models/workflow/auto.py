@@ -15,7 +15,7 @@ from ppl_models.components.base import require
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import fingerprint
 from ppl_models.estimator.partitioned import partitions_of, spread, survey
-from ppl_models.inference.runtime import make_rng, progress_bar, time_allowed, time_left
+from ppl_models.inference.runtime import make_rng, progress_bar, time_allowed, time_left, warn
 from ppl_models.io.detect import not_variables
 from ppl_models.io.schema import encode
 from ppl_models.io.tables import as_table
@@ -210,7 +210,7 @@ def auto_fit(
         if left_out:
             listed = "; ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
             require(len(left_out) < table.width, f"No column is a variable: {listed}.")
-            warnings.warn(f"These columns are left out, and pass through unchanged: {listed}.", stacklevel=2)
+            warn(f"These columns are left out, and pass through unchanged: {listed}.")
         schema = type_columns(table, {**declared, **dict.fromkeys(left_out, "ignore")}, None, "auto_fit")
         x = encode(table, schema.locate(table, "auto_fit"))
 
@@ -226,8 +226,6 @@ def auto_fit(
             _run(race, model, report)
             winner = _winner(race, model is None, report)
     if (used := winner._attributes["rows"]) < len(race.whole or race.x) / 2:
-        warnings.warn(
-            f"Within this time_budget, part of the model was fitted to a sample of {used:,} rows.", stacklevel=2
-        )
+        warn(f"Within this time_budget, part of the model was fitted to a sample of {used:,} rows.")
     winner._attributes["left_out"], winner._fingerprint = left_out, fingerprint(x)
     return winner

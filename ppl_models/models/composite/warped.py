@@ -23,6 +23,7 @@ from ppl_models.estimator.saving import Estimator, group
 from ppl_models.estimator.story import StoryEstimator
 from ppl_models.estimator.verbs import Classifies
 from ppl_models.inference.family import Draws, Family, Fit, Settings, check_possible, count, select
+from ppl_models.inference.runtime import isolated
 from ppl_models.inference.sampling import Request
 from ppl_models.io.schema import Schema
 from ppl_models.io.tables import as_table
@@ -90,7 +91,7 @@ class WarpedFamily(Family):
         return own if len(own) > 1 else self.inner.chunks(n)
 
     def simulate(self, params: Params, n: int, rng: np.random.Generator) -> Tensor:
-        with pyro.poutine.block():
+        with isolated(rng, self.points.device):
             return self.story(lambda n: self.inner.simulate(params, n, rng).to(self.points), n=n).cpu()
 
     def _weighed(self, score: anomaly.Scorer, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -298,6 +299,7 @@ class Warped(Estimator, Classifies):
 
     @available_if(_inner_has("transform"))
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the columns of ``transform``."""
         return self.member_.get_feature_names_out()
 
     @available_if(_inner_has("inverse_transform"))

@@ -204,10 +204,12 @@ class RBM(TransformerMixin, EnergyEstimator):
 
     @property
     def intercept_visible_(self) -> np.ndarray:
+        """Each column's bias, or its mean when all the units are off."""
         return self._parameter("intercept_visible")
 
     @property
     def intercept_hidden_(self) -> np.ndarray:
+        """Each hidden unit's bias."""
         return self._parameter("intercept_hidden")
 
     @property
@@ -224,10 +226,11 @@ class RBM(TransformerMixin, EnergyEstimator):
         (table, _, x), family = self._read(X), self._bipartite
 
         def on(rows: Tensor) -> Tensor:
-            return family.hidden_logits(self.params_, family.question(rows.to(self._device)).u[:, 0]).sigmoid().cpu()
+            u = rows.to(self._device) if family.real is None else (rows.to(self._device) - family.shift) / family.unit
+            return family.hidden_logits(self.params_, u).sigmoid_().cpu()
 
         codes = torch.cat([on(part) for part in x.split(4096)])
-        for rows in x.isnan().any(1).nonzero()[:, 0].split(256) if x.isnan().any() else ():
+        for rows in x.isnan().any(1).nonzero()[:, 0].split(256) if codes.sum().isnan() else ():
             codes[rows] = (
                 on(family.typical(self.params_, x[rows].to(self._device), _CODE_DRAWS))
                 .unflatten(0, (len(rows), -1))

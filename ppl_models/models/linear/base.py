@@ -140,10 +140,12 @@ class LinearModel(TransformerMixin, StateModel):
 
     @property
     def n_components_(self) -> int:
+        """The length of the code, as it was given or chosen."""
         return self._linear.component.n_factors
 
     @property
     def mean_(self) -> np.ndarray:
+        """Of each column."""
         return self._parameter("means")
 
     @property

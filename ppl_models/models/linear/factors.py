@@ -1,6 +1,5 @@
 """Probabilistic PCA and factor analysis."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
@@ -16,6 +15,7 @@ from ppl_models.components.gaussian import roots_of
 from ppl_models.components.lowrank import LowRankGaussian
 from ppl_models.estimator import checks
 from ppl_models.inference.family import ConjugateFamily
+from ppl_models.inference.runtime import warn
 from ppl_models.io.columns import preview
 from ppl_models.kernels.rotation import ROTATIONS
 from ppl_models.kernels.rows import Rows
@@ -192,10 +192,9 @@ class FactorAnalysis(FactorModel):
             step = np.linalg.solve((np.eye(len(axes)) - axes @ axes.T) ** 2 + np.diag(pull / 2 + 1e-12), pull)
         suspects = np.flatnonzero((uniquenesses * (1 - step) < _HEYWOOD) & (uniquenesses < 0.2))
         if names := [family.component.names[j] for j in suspects]:
-            warnings.warn(
+            warn(
                 f"Heywood case: the factors explain all of {preview(names)}, whose noise is held just above zero. "
-                "Try fewer factors, or drop a column that repeats another.",
-                stacklevel=4,
+                "Try fewer factors, or drop a column that repeats another."
             )
         return {"heywood_columns": names}
 

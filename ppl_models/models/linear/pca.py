@@ -76,6 +76,7 @@ class PCA(LinearModel):
 
     @property
     def explained_variance_ratio_(self) -> np.ndarray:
+        """Each axis's share of the variance."""
         explained = self.explained_variance_
         return explained / (explained.sum() + (len(self.schema_.columns) - len(explained)) * self.noise_variance_)
 

@@ -163,6 +163,7 @@ class BayesianNetwork(Queryable, ConjugateEstimator):
 
     @property
     def parents_(self) -> dict[Any, list]:
+        """Each node's parents, in the order of its table's axes."""
         return {child: parents for *parents, child in self._scopes()}
 
     def moralise(self) -> MarkovNetwork:

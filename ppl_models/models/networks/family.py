@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,6 +14,7 @@ from torch import Tensor
 from ppl_models.components.base import Params
 from ppl_models.inference.factor_chains import Chains
 from ppl_models.inference.family import StoryFamily, check_possible
+from ppl_models.inference.runtime import warn
 from ppl_models.io.columns import Column, preview
 from ppl_models.kernels.chunks import split
 from ppl_models.kernels.factors import FactorGraph
@@ -86,7 +86,7 @@ class NetworkFamily(StoryFamily):
     def _estimate(self, logs: np.ndarray, asked: Asked, answer: Answer, rows: np.ndarray) -> None:
         if self.score_kind == "exact":
             message = "Some rows have too many gaps for exact inference, so their answers are estimates by sampling."
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         for row in rows.tolist():
             rng = np.random.default_rng([asked.seed, row if asked.seed else 0])
             chains, answer.scores[row] = Chains(self.graph, logs, asked.x[row], asked.noise, rng), 0.0

@@ -90,6 +90,7 @@ class MarkovNetwork(Queryable):
 
     @property
     def cliques_(self) -> list[tuple]:
+        """The variables of each table."""
         return list(map(tuple, self._scopes()))
 
     @property

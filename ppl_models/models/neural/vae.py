@@ -1,7 +1,6 @@
 """The variational autoencoder."""
 
 import math
-import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from ppl_models.estimator import checks
 from ppl_models.estimator.fitting import Given
 from ppl_models.estimator.verbs import Classifies
 from ppl_models.inference.family import Fit
+from ppl_models.inference.runtime import warn
 from ppl_models.io.schema import Schema
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.neural import codes
@@ -137,15 +137,15 @@ class VAE(TransformerMixin, Pictured, Classifies):
     def _review(self, family: Autoencoder, fit: Fit, validation: Rows) -> dict[str, Any]:
         units = _units(family.bound(fit.params), validation.x, validation.weights)
         if (max(units["variance"]) <= _ACTIVE or sum(units["kl"]) < _COLLAPSED) and validation.n > 1:
-            warnings.warn(
+            warn(
                 "The code has collapsed: it says next to nothing about a row, so the columns are all but independent. "
-                "If they should not be, train for longer, or raise kl_warmup or free_bits.",
-                stacklevel=5,
+                "If they should not be, train for longer, or raise kl_warmup or free_bits."
             )
         return {"units": units}
 
     @property
     def n_latent_(self) -> int:
+        """The length of the code."""
         return self._net.n_latent
 
     def summary(self) -> pd.DataFrame:
@@ -161,6 +161,7 @@ class VAE(TransformerMixin, Pictured, Classifies):
 
     @property
     def kl_per_dimension_(self) -> np.ndarray:
+        """The mean KL of each of the code's dimensions, on the validation rows."""
         return self.summary()["kl"].to_numpy()
 
     def _rows_for(self, X: Any) -> tuple[Any, Tensor]:

@@ -100,10 +100,10 @@ class Autoregressive(ShortMemoryFamily):
 
     def _expect_block(self, params: Params, x: Sequences, weights: np.ndarray, rng: np.random.Generator | None) -> Sums:
         windows, form = self._windows(x), form_of(params["weights"], params["roots"]).numpy(force=True)
-        scores, gram = windows.sums(form, windows.complete(form), weights)
+        score, gram = windows.total(form, weights)
         if rng is not None and len(windows.hidden):
             gram = windows.sums(form, windows.complete(form, rng), weights, spread=False)[1]
-        total = (scores * weights).sum() + gram[-1, -1] * gaussian.log_determinant(params["roots"])
+        total = score + gram[-1, -1] * gaussian.log_determinant(params["roots"])
         return {"gram": torch.from_numpy(gram).to(total), "log_likelihood": total}
 
     def _regress(self, params: Params, gram: Tensor, rng: np.random.Generator | None = None) -> tuple[Tensor, Tensor]:
@@ -245,6 +245,7 @@ class AR(SequenceModel):
 
     @property
     def intercept_(self) -> Any:
+        """The constant term of each column."""
         return self._parameter("intercept")[()]
 
     @property

@@ -121,6 +121,7 @@ class HMM(SequenceModel, HiddenStateModel):
 
     @property
     def startprob_(self) -> np.ndarray:
+        """The probabilities of a sequence's first state."""
         return self._parameter("startprob")
 
     @property

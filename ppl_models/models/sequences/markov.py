@@ -1,6 +1,5 @@
 """Markov chains of any order."""
 
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +12,7 @@ from ppl_models.components.base import Params, Quantity, require
 from ppl_models.distributions.priors import Dirichlets
 from ppl_models.distributions.sequences import ContextChain
 from ppl_models.inference.family import check_possible
+from ppl_models.inference.runtime import warn
 from ppl_models.inference.sequence_family import Outlook, ShortMemoryFamily, plate_shape
 from ppl_models.io.columns import Column
 from ppl_models.kernels.categorical import Layout, corruption
@@ -166,9 +166,7 @@ class Markov(ShortMemoryFamily):
             if np.abs(shares - before).sum() < 1e-11:
                 break
         else:
-            warnings.warn(
-                "The chain mixes so slowly that its stationary distribution is only approximate.", stacklevel=3
-            )
+            warn("The chain mixes so slowly that its stationary distribution is only approximate.")
         return step(shares / shares.sum())[0]
 
     @cached_property
