@@ -184,3 +184,43 @@ def test_the_report_in_a_browser_shows_hostile_names_as_text(tmp_path):
         assert browser.execute_script("return [...document.images].every(image => image.naturalWidth > 0)")
         assert all(name in browser.find_element("tag name", "body").text for name in [*HOSTILE, "</td><b>"])
         assert len(browser.find_elements("tag name", "h2")) == 6
+
+
+def test_a_category_that_sounds_like_a_total_is_data(folder):
+    X = pd.DataFrame({"rating": ["good", "average", "poor"] * 9, "x": np.linspace(1, 2, 27)})
+    ppl.Mixture().fit(X).save("m.ppl")
+    (folder / "in.csv").write_text("rating,x\ngood,1.5\npoor,\naverage,\n")
+    assert run("impute", "m.ppl", "in.csv").stdout == "rating,x\ngood,1.5\npoor,1.5\naverage,1.5\n"
+
+
+@pytest.mark.parametrize("target", ["csv", "xlsx", "parquet"])
+@pytest.mark.parametrize("dtype", ["UInt64", "Int64"])
+def test_long_identifiers_keep_every_digit(target, dtype, folder):
+    PENGUINS[:3].assign(key=pd.array([2**60 + 1, 2**60 + 2, None], dtype)).to_parquet("in.parquet")
+    run("score", "model.ppl", "in.parquet", "-o", path := f"out.{target}")
+    read = {"csv": pd.read_csv, "xlsx": pd.read_excel}.get(target)
+    found = read(path, dtype=str) if read else pd.read_parquet(path)
+    assert list(map(int, found["key"][:2])) == [2**60 + 1, 2**60 + 2]
+
+
+@pytest.mark.parametrize("target", ["xlsx", "parquet"])
+def test_a_workbooks_other_numbers_and_dates_keep_their_types(target, folder):
+    X = PENGUINS[:3].assign(amount=[1200.5, 3, None], day=pd.date_range("2020-01-01", periods=3), code="007")
+    X.to_excel("in.xlsx", index=False)
+    run("score", "model.ppl", "in.xlsx", "-o", path := f"out.{target}")
+    found = pd.read_excel(path, dtype=object) if target == "xlsx" else pd.read_parquet(path)
+    assert found.loc[0, ["amount", "day", "code"]].tolist() == [1200.5, pd.Timestamp("2020-01-01"), "007"]
+
+
+def test_numbers_that_a_workbook_holds_as_text_are_filled_alike(folder):
+    ppl.Gaussian.from_params([49.5], [[1]], columns=["share"]).save("m.ppl")
+    pd.DataFrame({"name": ["a", "b", "c"], "share": ["50.6%", None, "48.1%"]}).to_excel("in.xlsx", index=False)
+    run("impute", "m.ppl", "in.xlsx", "-o", "out.xlsx")
+    assert pd.read_excel("out.xlsx")["share"][1] == "49.5%"
+
+
+@pytest.mark.parametrize("name", ["bird", None])
+def test_a_parquet_files_index_stays_its_index(name, folder):
+    (X := PENGUINS[:3].set_axis(pd.Index(["c", "a", "b"], name=name))).to_parquet("in.parquet")
+    run("score", "model.ppl", "in.parquet", "-o", "out.parquet")
+    pd.testing.assert_index_equal(pd.read_parquet("out.parquet").index, X.index)

@@ -4,6 +4,9 @@ import sys
 
 import fuzz
 import numpy as np
+import pandas as pd
+import polars
+import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
@@ -108,3 +111,24 @@ def test_a_warp_that_would_index_past_its_members_tables_is_refused(tmp_path):
     modelfile.write(tmp_path / "m", record, tensors | {"warp.low": torch.tensor([-1e30, 1, 0]).double()})
     with pytest.raises(ValueError, match="does not suit its columns"):
         ppl.load(tmp_path / "m")
+
+
+def unusual_frames():
+    X = ppl.datasets.load_penguins()[["species", "sex", "bill_depth_mm"]]
+    days = pd.date_range("2020-01-01", periods=2, tz="Europe/Paris")
+    yield polars.from_pandas(X.assign(species=X["species"].astype("category"), is_deep=X["bill_depth_mm"] > 17))
+    yield X.assign(is_gentoo=pd.get_dummies(X["species"], sparse=True)["Gentoo"]).astype({"bill_depth_mm": "Sparse"})
+    yield X.assign(
+        sex=pd.array(pa.array(X["sex"]).dictionary_encode(), pd.ArrowDtype(pa.dictionary(pa.int32(), pa.string()))),
+        bill_depth_mm=pd.arrays.ArrowExtensionArray(pa.array(X["bill_depth_mm"]).cast(pa.decimal128(8, 1))),
+    )
+    yield X.assign(day=pd.Categorical(days.repeat(172)))
+
+
+@pytest.mark.parametrize("X", list(unusual_frames()), ids=["polars", "sparse", "arrow", "zone"])
+@pytest.mark.parametrize("model", [ppl.Mixture(), ppl.Warped(ppl.Mixture())], ids=repr)
+def test_unusual_dtypes_are_sampled_imputed_and_loaded(model, X, tmp_path):
+    model.fit(X).save(tmp_path / "m")
+    assert (copy := ppl.load(tmp_path / "m")).sample(9, random_state=0).equals(model.sample(9, random_state=0))
+    assert not copy.to_tensor(copy.impute(X)).isnan().any()
+    assert len(getattr(copy, "member_", copy).sample(2)) == 2

@@ -159,3 +159,23 @@ def test_a_parquet_file_keeps_its_types(tmp_path):
         pd.read_parquet(tmp_path / "pets.parquet"),
     )
     pd.testing.assert_frame_equal(after, before.fillna({"mass": 2.5, "pain": "None", "n": 7}), check_categorical=False)
+
+
+def test_one_column_of_decimal_commas(tmp_path):
+    assert read(sheet(tmp_path, "mass\n50,63\nNA\n-49,3\n50,63\n"))["mass"].dropna().tolist() == [50.63, -49.3, 50.63]
+    with pytest.raises(ValueError, match="looks like data"):
+        sheet(tmp_path, "50,63\n49,34\n")
+
+
+def test_a_last_row_with_other_words_is_no_total(tmp_path):
+    assert len(read(sheet(tmp_path, "rating,town,x\ngood,Ely,1\npoor,Rye,2\naverage,Ely,3\n"))) == 3
+
+
+@pytest.mark.parametrize("header", ["town,2010,2020", "0,1,2", "0,7,28"])
+def test_years_and_rising_numbers_are_names(header, tmp_path):
+    assert sheet(tmp_path, f"{header}\n5,3,1\n2,2,2\n").names == header.split(",")
+
+
+def test_a_lone_column_of_counts_needs_a_name(tmp_path):
+    with pytest.raises(ValueError, match="looks like data"):
+        sheet(tmp_path, "13\n14\n8\n")

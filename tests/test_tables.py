@@ -212,3 +212,9 @@ def test_bad_input_is_named(estimator, values, message):
 def test_a_zero_weight_deletes_the_row_and_its_category():
     model = ppl.Categorical().fit(pd.DataFrame({"a": ["x", "y", "z"]}), sample_weight=[1, 2, 0])
     assert model.categories_ == [["x", "y"]]
+
+
+def test_comments_are_free_text_even_if_some_repeat():
+    comments = ["The nest was never full."] * 30 + [f"No blood was taken on day {day}." for day in range(4)]
+    with pytest.raises(ValueError, match="free text"):
+        ppl.Mixture().fit(pd.DataFrame({"comment": comments}))

@@ -42,8 +42,8 @@ def check_schema(schema: Schema) -> None:
     for column in schema.columns:
         if column.kind not in (*KINDS, "integer") or (column.kind in ("binary", "categorical")) != bool(column.codes):
             raise ValueError(f"its column {column.name!r} is not valid")
-    if schema.container != "polars":  # which need not be installed
-        schema.decode(torch.zeros(1, len(names), dtype=torch.float64))
+        require(isinstance(column.dtype, str), f"the dtype of its column {column.name!r} is not valid")
+    require(not sides or not schema.named, "a frame's rows have no shape")
 
 
 def check_calibration(calibration: Calibration, width: int) -> Calibration:

@@ -118,7 +118,8 @@ def label_to_json(label: Any) -> Any:
         case pd.Interval():
             return {"interval": [label_to_json(label.left), label_to_json(label.right), label.closed]}
         case datetime.datetime():
-            return {"timestamp": label.isoformat()}
+            zone = getattr(label.tzinfo, "key", None)
+            return {"timestamp": label.isoformat()} | ({"zone": zone} if zone else {})
         case datetime.date():
             return {"date": label.isoformat()}
     raise TypeError(f"The label {label!r} cannot be saved: convert {type(label).__name__} labels to text and refit.")
@@ -130,6 +131,8 @@ def label_from_json(value: Any) -> Any:
             return tuple(map(label_from_json, parts))
         case {"interval": [left, right, closed]}:
             return pd.Interval(label_from_json(left), label_from_json(right), closed)
+        case {"timestamp": text, "zone": zone}:
+            return pd.Timestamp(text).tz_convert(zone)
         case {"timestamp": text}:
             return pd.Timestamp(text)
         case {"date": text}:

@@ -91,7 +91,9 @@ def _check_labels(name: Any, labels: list, counts: np.ndarray) -> None:
                 f"pandas.to_numeric (errors='coerce' turns text into gaps), or {as_categorical}."
             )
     named_as_key = len(labels) > _ENOUGH_ROWS and _ID_NAME.search(str(name))
-    if named_as_key or (counts.sum() >= _ENOUGH_ROWS and len(labels) > counts.sum() / 2):
+    are_sentences = sum(label.count(" ") >= 3 and label.endswith(".") for label in text) > len(labels) / 2
+    are_comments = are_sentences and (counts == 1).sum() >= max(3, len(labels) / 3)
+    if named_as_key or are_comments or (counts.sum() >= _ENOUGH_ROWS and len(labels) > counts.sum() / 2):
         if fractions:
             raise ValueError(
                 f"Column {name!r} holds {len(labels)} different numbers, so it does not look categorical. "

@@ -128,6 +128,15 @@ class TensorTable(Table):
         return torch.from_numpy(super().build(columns, values, flat, expected))
 
 
+def _extension_name(dtype: Any) -> str:
+    """A name from which pandas can make the dtype again, or else a plain one that holds the same values."""
+    if isinstance(dtype, pd.SparseDtype):
+        return str(dtype.subtype)
+    if isinstance(dtype, pd.ArrowDtype) and "(" in str(dtype).replace("<", "("):  # it has parameters
+        return "float64" if pd.api.types.is_numeric_dtype(dtype) else "object"
+    return str(dtype)
+
+
 class PandasTable(Table):
     container = "pandas"
     named = True
@@ -138,7 +147,7 @@ class PandasTable(Table):
 
     @cached_property
     def dtypes(self) -> list[str]:
-        return [_dtype_name(dtype) if isinstance(dtype, np.dtype) else str(dtype) for dtype in self._dtypes]
+        return [_dtype_name(dtype) if isinstance(dtype, np.dtype) else _extension_name(dtype) for dtype in self._dtypes]
 
     def series(self, j: int) -> pd.Series:
         return self.source.iloc[:, j]
@@ -174,6 +183,8 @@ class PandasTable(Table):
 
     def _filled(self, j: int, column: Column, encoded: np.ndarray, only_gaps: bool) -> pd.Series | None:
         old = self.series(j)
+        if isinstance(old.dtype, pd.SparseDtype | pd.ArrowDtype) and str(old.dtype) != self.dtypes[j]:
+            old = old.astype(self.dtypes[j]) if old.hasnans or not only_gaps else old
         gaps = old.isna().to_numpy()
         if only_gaps and not gaps.any():
             return None

@@ -39,6 +39,12 @@ def _table_model(path: Path) -> Any:
     return model
 
 
+def _open(path: Path, data: Path, reading: Reading) -> tuple[Any, Sheet]:
+    model = _table_model(path)
+    labels = frozenset(str(label).casefold() for column in model.schema_.columns for label in column.categories)
+    return model, open_sheet(data, reading._replace(labels=labels))
+
+
 def _label(column: Column, text: str) -> Any:
     """A value that was typed on the command line."""
     if not column.categories:
@@ -113,7 +119,7 @@ def fit(data: Path, reading: Reading, output: Path, page: Path | None, types: Ma
 
 
 def report(path: Path, data: Path, reading: Reading, output: Path, say: Say) -> None:
-    model, sheet = _table_model(path), open_sheet(data, reading)
+    model, sheet = _open(path, data, reading)
     frame = _some_rows(sheet.typed(block.cells, model.schema_.columns) for block in sheet.blocks())
     require(len(frame) > 0, f"{data} has no rows.")
     _write_report(model, sheet, frame, output, say)
@@ -131,11 +137,11 @@ def _frames(model: Any, sheet: Sheet, output: Path, answer: Callable[[pd.DataFra
         typed = sheet.typed(block.cells, columns)
         as_is = isinstance(sheet, Delimited) and format_of(output) is Delimited
         own = {} if as_is else {sheet.find(name): values for name, values in typed.items()}
-        yield block.cells.assign(**own | answer(typed))
+        yield sheet.carried(block, format_of(output)).assign(**own | answer(typed))
 
 
 def impute(path: Path, data: Path, reading: Reading, output: Path, draw: bool, seed: int | None, say: Say) -> None:
-    model, sheet, rng, filled = _table_model(path), open_sheet(data, reading), make_rng(seed), 0
+    (model, sheet), rng, filled = _open(path, data, reading), make_rng(seed), 0
 
     def fill(frame: pd.DataFrame) -> pd.DataFrame:
         nonlocal filled
@@ -155,7 +161,7 @@ def impute(path: Path, data: Path, reading: Reading, output: Path, draw: bool, s
 
 
 def score(path: Path, data: Path, reading: Reading, output: Path, say: Say) -> None:
-    model, sheet, counts = _table_model(path), open_sheet(data, reading), [0, 0]
+    (model, sheet), counts = _open(path, data, reading), [0, 0]
     prefix = "model_" * any(name in sheet.names for name in ("log_likelihood", "p_value"))
 
     def answer(frame: pd.DataFrame) -> dict:

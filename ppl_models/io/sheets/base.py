@@ -22,6 +22,7 @@ class Reading(NamedTuple):
     encoding: str = "utf-8"
     decimal: str | None = None
     missing: Sequence[str] | None = None  # the spellings of a gap, besides an empty cell
+    labels: frozenset[str] = frozenset()  # a model's categories, in lower case, which never mark a row of totals
 
 
 class Block(NamedTuple):
@@ -84,6 +85,10 @@ class Sheet(ABC):
         yield from (
             self.guessed(cells, kinds | {k: v for k, v in declared.items() if v == "ignore"}) for cells in blocks
         )
+
+    def carried(self, block: Block, target: type["Sheet"]) -> pd.DataFrame:
+        """The block's cells, as a file of the ``target`` format should hold those that no model reads."""
+        return block.cells
 
     def typed(self, cells: pd.DataFrame, columns: Sequence[Column]) -> pd.DataFrame:
         """A model's columns, as it takes them."""

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -26,6 +27,12 @@ def _quoted(cell: str, separator: str) -> str:
     return '"' + cell.replace('"', '""') + '"' if any(odd in cell for odd in (separator, '"', "\n", "\r")) else cell
 
 
+def _is_one_column(sample: str) -> bool:
+    """Whether its commas are decimal marks: each is inside a number that has a line to itself, under a plain name."""
+    first, *lines = [line.strip() for line in sample.lstrip(_MARK).splitlines() if line.strip()] or [""]
+    return "," in sample and "," not in first and all(re.fullmatch(r"[^,]*|[-+]?[\d.]*,\d+", line) for line in lines)
+
+
 class Delimited(Laid):
     line = "line"
 
@@ -39,6 +46,8 @@ class Delimited(Laid):
             raise self.error(f"this is not {reading.encoding} text. If it is UTF-16, pass --encoding utf-16.")
         dialect = clevercsv.Detector().detect(sample.lstrip(_MARK), _SEPARATORS) if sample.strip() else None
         self.separator = (dialect and dialect.delimiter) or max(_SEPARATORS, key=sample.count)
+        if self.separator == "," and _is_one_column(sample):
+            self.separator = ";"
         self.usual_mark = None if self.separator == ";" else "."
         self._find_header()
 

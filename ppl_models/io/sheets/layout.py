@@ -3,6 +3,7 @@
 import gc
 import itertools
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ppl_models.io.sheets.base import BLOCK_CELLS, Block
-from ppl_models.io.sheets.text import TextSheet, unguarded
+from ppl_models.io.sheets.text import GAPS, TextSheet, unguarded
 
 _HEAD_ROWS, _STYLE_ROWS = 200, 2000
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt):?", re.IGNORECASE)
@@ -28,7 +29,7 @@ def _filled(record: Record) -> list[int]:
     return [j for j, cell in enumerate(record.cells) if cell.strip()]
 
 
-def _take(records: Iterator[Record], n: int) -> list[Record]:
+def _take(records: Iterator[Record], n: int | None) -> list[Record]:
     """Python would search all that it holds for cycles, again and again, while these lists pile up."""
     was_on = gc.isenabled()
     gc.disable()
@@ -39,8 +40,18 @@ def _take(records: Iterator[Record], n: int) -> list[Record]:
             gc.enable()
 
 
+def _could_be_names(numeric: list[str]) -> bool:
+    """Whole numbers that rise: positions, years, or so many that chance would seldom put them in order."""
+    numbers = [int(name) for name in numeric if name.isdecimal()]
+    if len(numbers) < len(numeric) or numbers != sorted(numbers):
+        return False
+    return len(numbers) > 2 or numbers in ([0], [1], [0, 1], [1, 2]) or all(1800 < year < 2200 for year in numbers)
+
+
 class Laid(TextSheet):
     """A format supplies ``records``. A block's source is every record that it covers, data or not."""
+
+    is_streamed = True
 
     def records(self) -> Iterator[Record]:
         raise NotImplementedError
@@ -62,8 +73,7 @@ class Laid(TextSheet):
         self.positions = [j for j in self.positions if j < len(header.cells)]
         self.names = [unguarded(" ".join(header.cells[j].split())) or f"Unnamed: {j}" for j in self.positions]
         numeric = [name for name in self.names if _NUMBER.fullmatch(name)]
-        counts_up = all(map(str.isdigit, numeric)) and all(int(a) < int(b) for a, b in itertools.pairwise(numeric))
-        if len(numeric) >= len(self.names) / 2 and not counts_up:
+        if len(numeric) >= len(self.names) / 2 and not _could_be_names(numeric):
             raise self.error("this looks like data. Put a row of column names above it.", header.line)
         if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
             raise self.error(f"the header names {repeated[0]!r} twice. Give each column its own name.", header.line)
@@ -96,15 +106,21 @@ class Laid(TextSheet):
             if filled and cells != self.header.cells:
                 rows.append(record)
             after_gap = False
-        if is_last and len(rows) > 1:
-            label = rows[-1].cells[j := _filled(rows[-1])[0]].strip()
-            if _TOTAL.fullmatch(label) and all(row.cells[j].strip() != label for row in rows[:-1]):
-                rows.pop()
+        if is_last and len(rows) > 1 and self._is_totals(rows[-1], rows[:-1]):
+            warnings.warn(f"{self.path}, {self.line} {rows.pop().line}: skipped, as a row of totals.", stacklevel=2)
         return rows
+
+    def _is_totals(self, row: Record, others: list[Record]) -> bool:
+        """Such a word, which is no category, and then only numbers."""
+        first, *rest = _filled(row)
+        if not _TOTAL.fullmatch(label := row.cells[first].strip().casefold()) or label in self.reading.labels:
+            return False
+        has_words = any(row.cells[j].strip()[0].isalpha() and row.cells[j].strip().lower() not in GAPS for j in rest)
+        return not has_words and all(other.cells[first].strip().casefold() != label for other in others)
 
     def blocks(self) -> Iterator[Block]:
         records, size = self.records(), max(_HEAD_ROWS + self.header.line, BLOCK_CELLS // len(self.header.cells))
-        ahead = _take(records, size)
+        ahead = _take(records, size if self.is_streamed else None)
         while batch := ahead:
             if len(ahead := _take(records, size)) < _HEAD_ROWS:  # the last rows are judged together
                 batch, ahead = batch + ahead, []

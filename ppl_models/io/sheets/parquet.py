@@ -13,7 +13,10 @@ import pyarrow.parquet as pq
 from ppl_models.io.columns import Column
 from ppl_models.io.sheets.base import BLOCK_CELLS, Block, Fill, Reading, Sheet
 
-_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.int32(): pd.Int32Dtype(), pa.bool_(): pd.BooleanDtype()}
+_NULLABLE = {pa.bool_(): pd.BooleanDtype()} | {  # or one gap would turn whole numbers into rounded floats
+    pa.type_for_alias(name.lower()): pd.api.types.pandas_dtype(name)
+    for name in (f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
+}
 
 
 class Parquet(Sheet):
@@ -72,9 +75,13 @@ class Parquet(Sheet):
 
     @staticmethod
     def write(file: BinaryIO, path: Path, frames: Iterable[pd.DataFrame], like: Any) -> None:
-        tables = (pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False) for frame in frames)
+        described = (isinstance(like, Parquet) and like.schema.pandas_metadata) or {}
+        index = [name for name in described.get("index_columns", []) if isinstance(name, str)]
+        frames = (frame.set_index(index) if index else frame for frame in frames)
+        tables = (pa.Table.from_pandas(frame.rename(columns=str), preserve_index=bool(index)) for frame in frames)
         first = next(tables)
-        schema = pa.schema([one.with_type(pa.string()) if one.type == pa.null() else one for one in first.schema])
+        fields = [one.with_type(pa.string()) if one.type == pa.null() else one for one in first.schema]
+        schema = pa.schema(fields, first.schema.metadata)
         with pq.ParquetWriter(file, schema) as writer:
             writer.write_table(first.cast(schema))
             for table in tables:

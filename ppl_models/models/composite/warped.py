@@ -375,6 +375,9 @@ class Warped(Estimator, Classifies):
         warp = Warp.saved(schema, group(tensors, "warp")).serving(
             self.model, checks.usable_device(self.device), self.signs
         )
-        is_alike = warp.latent_schema.columns == self.model.schema_.columns
-        require(is_alike and warp.is_sound(), "its member does not suit its columns")
+        ours, its = (
+            [(column.name, column.kind, column.categories) for column in one.columns]
+            for one in (warp.latent_schema, self.model.schema_)
+        )
+        require(ours == its and warp.is_sound(), "its member does not suit its columns")
         return self._family_of(self.model, warp)

@@ -159,7 +159,7 @@ class Warp:
     def latent_schema(self) -> Schema:
         def latent(column: Column, is_latent: bool, low: float, high: float) -> Column:
             if is_latent or column.categories:
-                return Column(column.name, "real") if is_latent else column
+                return Column(column.name, "real") if is_latent else replace(column, dtype="category")
             labels = tuple(range(int(low), int(high) + 1)) if column.kind == "integer" else (low,)
             return Column(column.name, "binary" if len(labels) == 2 else "categorical", "float64", labels)
 
