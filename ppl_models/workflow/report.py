@@ -128,6 +128,7 @@ def _posterior(model: Any, frame: pd.DataFrame) -> Section:
     with time_allowed(2):  # for the search for other modes
         result = member.posterior(rows, draws=_DRAWS, random_state=0)
     draws = result["posterior"]
+    draws = getattr(draws, "dataset", draws)  # ArviZ 1 keeps a group as a node of a tree
     first = {dim: slice(_STATES) for dim in draws.dims if dim not in ("chain", "draw")}
     shown = [variable for variable in draws.data_vars if draws[variable].ndim <= 4][:3]
     summary = import_arviz().summary(draws[shown].isel(first, missing_dims="ignore"), round_to=3)
