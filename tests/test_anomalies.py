@@ -40,3 +40,14 @@ def test_extreme_rows_stay_in_order_and_an_empty_row_is_ordinary():
 def test_a_discrete_p_value_is_the_mass_of_what_is_as_rare():
     model = ppl.Categorical.from_params([0.7, 0.25, 0.05], random_state=0)
     np.testing.assert_allclose(model.anomaly_pvalues([0, 1, 2]), [1, 0.3, 0.05], atol=0.025)
+
+
+def test_ordinary_numbers_do_not_excuse_a_row_in_which_they_do_not_go_together():
+    """The last column copies the first, but in the muddled rows it comes from another row."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 10))
+    X[:, -1] = X[:, 0] + 0.2 * X[:, -1]
+    model, fresh = ppl.Warped(ppl.Gaussian(), random_state=0).fit(X[:1000]), X[1000:]
+    muddled = np.c_[fresh[:, :-1], np.roll(fresh[:, -1], 1)]
+    by_density = (model.score_samples(muddled) < np.quantile(model.score_samples(fresh), 0.05)).mean()
+    assert (model.anomaly_pvalues(muddled) < 0.05).mean() > by_density - 0.08
