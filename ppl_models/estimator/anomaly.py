@@ -6,8 +6,8 @@ rows that the fit did not see, which allows for overfitting and for a model that
 
 Where scores are too costly to repeat for each pattern of gaps, the surprise is instead how far a score falls short of
 what its gaps lead one to expect, by a regression on the held-out rows. Those are the flexible models, whose density can
-be high on a rare extreme that they have seen. So a second surprise says how far out the numbers lie in their columns,
-and the larger of the two counts: a sum would let ordinary numbers excuse a row in which they do not go together.
+be high on a rare extreme that they have seen. So their score is joined by how far out the numbers lie in their
+columns. That can only add to the surprise, or ordinary numbers would excuse a row in which they do not go together.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ _MASKS = 20  # random patterns of gaps, for each share
 _BLOCK_CELLS = 2**20
 _MOST_PAIRED = 24  # columns, for the regression to have a term for each pair
 _PAIR_PENALTY = 30.0
-_TAIL_WEIGHT = 1.5  # of the tails' spread among ordinary rows, beside the score's
+_TAIL_WEIGHT = 1.25  # of the tails' spread among ordinary rows, beside the score's
 _TAIL_POINTS, _THINNEST = 20, 14.0  # quantiles that show how a tail falls, and the most nats that it adds
 
 Scorer = Callable[[Tensor], Tensor]
@@ -127,9 +127,9 @@ def _found(judge: Judge, x: Tensor, scores: Tensor, regression: tuple) -> np.nda
     slopes, tail_weight, quantiles = regression
     if slopes is None:
         return surprise(judge, x, scores)
-    shortfalls = _shortfalls(x, scores, slopes, quantiles)
+    of_score, of_tails = _shortfalls(x, scores, slopes, quantiles).T
     has_numbers = (~x.isnan() & ~quantiles[:, 0].isnan()).any(1).numpy()
-    found = np.maximum(shortfalls[:, 0], np.where(has_numbers, float(tail_weight) * shortfalls[:, 1], -np.inf))
+    found = np.maximum(of_score, np.where(has_numbers, of_score / 3 + float(tail_weight) * of_tails, -np.inf))
     return np.where(x.isnan().all(1).numpy(), -np.inf, found)
 
 
