@@ -193,7 +193,7 @@ def query(network: Path, variables: tuple[str, ...], given: dict, method: str, o
 
 @main.command()
 @click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), default="demo-output", help="Folder.")
-@click.option("--time-budget", type=click.FloatRange(0, min_open=True), default=25.0, help="In seconds; by default 25.")
+@click.option("--time-budget", type=click.FloatRange(0, min_open=True), default=15.0, help="In seconds; by default 15.")
 @click.pass_context
 def demo(ctx: click.Context, output: Path, time_budget: float) -> None:
     """Run fit, impute, score and sample on the Palmer penguins."""

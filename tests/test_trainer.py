@@ -1,7 +1,5 @@
 """The trainer, on a small RBM."""
 
-import time
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import ppl_models as ppl
 from ppl_models.inference.epochs import Epochs
+from ppl_models.inference.runtime import clock
 
 X = (ppl.datasets.load_digits().iloc[:300, 18:30] > 7).to_numpy()
 
@@ -76,9 +75,7 @@ def test_a_checkpoint_is_never_written_over_something_else(tmp_path):
 
 def test_the_time_limit(monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr(
-        "ppl_models.inference.epochs.time", type("Clock", (), {"monotonic": lambda: time.monotonic() + next(ticks)})
-    )
+    monkeypatch.setattr("ppl_models.inference.epochs.clock", lambda: clock() + next(ticks))
     with pytest.warns(ConvergenceWarning, match="time_limit"):
         model = new(time_limit=200, max_iter=2000, tol=1e-9).fit(X)
     assert 2 < model.n_iter_ < 20

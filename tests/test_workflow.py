@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +12,7 @@ from test_composite import assert_possible, households
 from zoo import series
 
 import ppl_models as ppl
-from ppl_models.inference.runtime import time_allowed
+from ppl_models.inference.runtime import time_allowed, time_left
 
 FAITHFUL = ppl.datasets.load_faithful()
 
@@ -130,10 +131,30 @@ def test_auto_fits_p_values_and_intervals_hold_on_new_rows():
     assert 0.84 < fresh["income"][gaps].between(draws[0], draws[-1]).mean() < 0.96
 
 
+def test_compiling_spends_none_of_the_budget(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("ppl_models.inference.runtime.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("ppl_models.inference.runtime._COMPILING.seconds", 0.0)
+
+    def slow():
+        """Ten seconds pass while this is compiled."""
+
+    @numba.extending.overload(slow)
+    def _():
+        now[0] += 10
+        return lambda: None
+
+    with time_allowed(5):
+        numba.njit(lambda: slow())()
+        now[0] += 1
+        assert now[0] > 10
+        assert time_left() == 4
+
+
 def test_the_race_stops_when_its_time_is_up(monkeypatch):
     """The clock is one that ticks once for each look at it."""
     ticks = iter(range(10**9))
-    monkeypatch.setattr("ppl_models.inference.runtime.time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
+    monkeypatch.setattr("ppl_models.inference.runtime.clock", lambda: next(ticks))
     with time_allowed(5), pytest.warns(Warning, match="did not converge"):
         assert ppl.GaussianMixture(4, n_init=1).fit(FAITHFUL).n_iter_ < 8
     assert 0 < len(ppl.auto_fit(FAITHFUL, 400, progress=False).leaderboard_) < 6

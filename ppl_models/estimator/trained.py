@@ -1,7 +1,6 @@
 """The estimator for families that are trained in epochs."""
 
 import math
-import time
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -17,7 +16,7 @@ from ppl_models.estimator.saving import Estimator
 from ppl_models.inference.checkpoint import Checkpoint
 from ppl_models.inference.epochs import Budget, Epochs, Learner
 from ppl_models.inference.family import Fit, Settings
-from ppl_models.inference.runtime import isolated, time_left
+from ppl_models.inference.runtime import clock, isolated, time_left
 from ppl_models.inference.team import Team
 from ppl_models.io.schema import Schema
 from ppl_models.kernels.rows import Rows
@@ -98,7 +97,7 @@ class TrainedEstimator(Estimator):
         self, given: Given, schema: Schema, x: Tensor, settings: Settings, rng: np.random.Generator, held: Any = None
     ) -> tuple[Learned, Rows]:
         limit = math.inf if self.time_limit is None else checks.positive(self.time_limit, "time_limit")
-        deadline, device = time.monotonic() + min(limit, time_left()), checks.usable_device(self.device)
+        deadline, device = clock() + min(limit, time_left()), checks.usable_device(self.device)
         require(self.n_init in (None, 1), f"{type(self).__name__} is trained once, so n_init must be None or 1.")
         design = self._design(given, schema, x)
         data = [self._rows(given, x, design).merged()]

@@ -4,7 +4,6 @@ What is judged and kept is a running average of the weights, which lacks most of
 """
 
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -17,7 +16,7 @@ from torch import Tensor
 from ppl_models.components.base import Params
 from ppl_models.inference.checkpoint import Checkpoint
 from ppl_models.inference.family import Fit, Settings
-from ppl_models.inference.runtime import isolated, progress_bar
+from ppl_models.inference.runtime import clock, isolated, progress_bar
 from ppl_models.inference.team import Team
 from ppl_models.inference.trainer import Course, Optimiser, descend
 from ppl_models.kernels.rows import Rows
@@ -58,7 +57,7 @@ class Learner(ABC):
 
 class Budget(NamedTuple):
     settings: Settings
-    deadline: float  # on ``time.monotonic``
+    deadline: float  # on ``runtime.clock``
     checkpoint: Checkpoint
     team: Team
 
@@ -91,7 +90,7 @@ class Epochs(Course):
         leaves = [(leaf, learner.learning_rate) for leaf in learner.weights.values() if leaf.requires_grad]
         self.optimiser = Optimiser(leaves, learner.weight_decay, learner.clip)
         self.average, self.best, self.at = _copy(learner.weights), _copy(learner.weights), _Progress()
-        self.began = self.saved = time.monotonic()
+        self.began = self.saved = clock()
         self.stopped, self.spent = "", 0.0  # the share of the time
         if self.team.size > 1:
             learner.join(self.team)
@@ -118,7 +117,7 @@ class Epochs(Course):
 
     def _save(self) -> None:
         self.checkpoint.write({"usual_norm": self.optimiser.usual_norm, "progress": asdict(self.at)}, self._groups())
-        self.saved = time.monotonic()
+        self.saved = clock()
 
     def factor(self) -> float:
         """It warms up, is cut at plateaus, and falls to zero over the second half of the epochs or the time."""
@@ -133,7 +132,7 @@ class Epochs(Course):
         if self.at.steps % _AVERAGE_EVERY == 0:
             self._average()
         if self.deadline < math.inf:
-            self.spent = self.team.first((time.monotonic() - self.began) / max(self.deadline - self.began, 1e-9))
+            self.spent = self.team.first((clock() - self.began) / max(self.deadline - self.began, 1e-9))
         return self.spent > 1
 
     def _average(self) -> None:
@@ -189,7 +188,7 @@ class Epochs(Course):
             if self.spent > 1 and (self.at.cuts < _CUTS or not self.settings.tol):
                 self.stopped = "within time_limit. It keeps its best epoch so far."
                 return
-            if time.monotonic() > self.saved + _CHECKPOINT_SECONDS:
+            if clock() > self.saved + _CHECKPOINT_SECONDS:
                 self._save()
 
     def run(self) -> Fit:

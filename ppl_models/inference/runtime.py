@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from numba.core import event
 from pyro.poutine.runtime import _DIM_ALLOCATOR
 from tqdm import tqdm
 
@@ -50,10 +51,31 @@ def make_rng(random_state: Any) -> np.random.Generator:
     return np.random.default_rng(random_state)
 
 
+class _Compiling(event.Listener):
+    """The seconds that Numba has spent compiling. It does so under a lock, and one kernel may lead to another."""
+
+    depth, seconds, began = 0, 0.0, 0.0
+
+    def on_start(self, _: event.Event) -> None:
+        self.began, self.depth = self.began if self.depth else time.monotonic(), self.depth + 1
+
+    def on_end(self, _: event.Event) -> None:
+        self.depth -= 1
+        self.seconds += 0 if self.depth else time.monotonic() - self.began
+
+
+event.register("numba:compile", _COMPILING := _Compiling())
+
+
+def clock() -> float:
+    """Seconds, less those spent compiling, so that a budget buys as good a fit just after installing as later."""
+    return time.monotonic() - _COMPILING.seconds
+
+
 @contextmanager
 def time_allowed(seconds: float) -> Iterator[None]:
     """Within this, EM, a structure search and training in epochs stop on time, with the best that they have."""
-    token = _DEADLINE.set(min(_DEADLINE.get(), time.monotonic() + seconds))
+    token = _DEADLINE.set(min(_DEADLINE.get(), clock() + seconds))
     try:
         yield
     finally:
@@ -61,7 +83,7 @@ def time_allowed(seconds: float) -> Iterator[None]:
 
 
 def time_left() -> float:
-    return _DEADLINE.get() - time.monotonic()
+    return _DEADLINE.get() - clock()
 
 
 def progress_bar(label: str, total: int | None, enabled: bool) -> tqdm:

@@ -1,7 +1,6 @@
 """Candidates, fitted and scored on the same folds, against the clock."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.core.event import install_timer
 from torch import Tensor
 
-from ppl_models.inference.runtime import time_allowed, time_left
+from ppl_models.inference.runtime import clock, time_allowed, time_left
 from ppl_models.io.schema import Schema
 from ppl_models.kernels.rows import Rows
 from ppl_models.models.composite.base import fit_cells
@@ -56,10 +54,9 @@ class Entry:
 @contextmanager
 def _timed(seconds: list[float]) -> Iterator[None]:
     """Note the time that the work would take again, which leaves out compiling."""
-    compiling, began = list[float](), time.perf_counter()
-    with install_timer("numba:compiler_lock", compiling.append):
-        yield
-    seconds.append(max(time.perf_counter() - began - sum(compiling), 1e-4))
+    began = clock()
+    yield
+    seconds.append(max(clock() - began, 1e-4))
 
 
 class Race:
