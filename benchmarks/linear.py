@@ -1,12 +1,11 @@
 """PCA, PPCA and factor analysis beside scikit-learn and ppca-rs.
 
-    python benchmarks/linear.py [factor_analysis] [pca] [gaps] [verbs]
+    python benchmarks/linear.py [factor_analysis] [pca] [gaps]
 
 The peer gets the fastest of its solvers. "Gain" is our mean log-likelihood on the training rows minus the peer's.
 """
 
 import sys
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -88,23 +87,9 @@ def gaps():
         row(f"{n:,}", f"{d:,}", q, ms(seconds), ms(theirs), passes, f"{theirs / seconds:.1f}", f"{gain:+.3f}")
 
 
-def verbs():
-    header("Call", "Rows", "Ours, ms", "scikit-learn", "Ratio")
-    X = simulate(100_000, 50, 5)
-    for name in ("PCA", "FactorAnalysis"):
-        model, peer = (getattr(library, name)(5).fit(X[:5000]) for library in (ppl, decomposition))
-        for verb in ("transform", "score_samples"):
-            for rows in (X[:1], X):
-                seconds, theirs = (best_time(partial(getattr(one, verb), rows))[0] for one in (model, peer))
-                row(f"`{name}.{verb}`", f"{len(rows):,}", ms(seconds), ms(theirs), f"{theirs / seconds:.1f}")
-    gappy = simulate(100_000, 50, 5, gaps=0.2)
-    row("`FactorAnalysis.impute`, 20% gaps", "100,000", ms(best_time(lambda: model.impute(gappy))[0]), "", "")
-    row("`FactorAnalysis.sample`", "100,000", ms(best_time(lambda: model.sample(100_000))[0]), "", "")
-
-
 if __name__ == "__main__":
     prepare()
     ppl.PPCA(2).fit(simulate(300, 9, 2, gaps=0.2)).impute(simulate(9, 9, 2, gaps=0.2))  # compiles the kernels
-    for name in sys.argv[1:] or ["factor_analysis", "pca", "gaps", "verbs"]:
+    for name in sys.argv[1:] or ["factor_analysis", "pca", "gaps"]:
         globals()[name]()
         print()

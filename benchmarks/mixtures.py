@@ -1,6 +1,6 @@
 """Mixtures beside scikit-learn, pomegranate and StepMix, all in float64.
 
-    python benchmarks/mixtures.py [fit] [types] [classes] [verbs]
+    python benchmarks/mixtures.py [fit] [types] [classes]
 
 A fit is the whole call, at a fixed number of EM passes. Up to 3,000 rows it has ten restarts.
 """
@@ -13,7 +13,6 @@ import pandas as pd
 import torch
 from pomegranate.distributions import Normal
 from pomegranate.gmm import GeneralMixtureModel
-from sklearn.impute import SimpleImputer
 from sklearn.mixture import GaussianMixture
 from stepmix.stepmix import StepMix
 from timing import best_time, geometric_mean, header, ms, peer_time, prepare, row
@@ -129,44 +128,9 @@ def classes():
     print()
 
 
-def compare(verb, shape, ours, theirs, peer):
-    mine, other = best_time(ours, 0.3)[0], best_time(theirs, 0.3)[0]
-    row(verb, shape, ms(mine), peer, ms(other), f"{other / mine:.1f}")
-
-
-def gaussian_verbs(n, d, k):
-    X, gappy, shape = blobs(max(n, 3000), d, k), blobs(max(n, 3000), d, k, 0.2)[:n], f"{n:,} x {d}, {k} Gaussians"
-    model, peer = ppl.GaussianMixture(k, n_init=1).fit(X[:3000]), GaussianMixture(k).fit(X[:3000])
-    X, frame, means = X[:n], pd.DataFrame(X[:n]), SimpleImputer().fit(X)
-    compare("score_samples", shape, lambda: model.score_samples(X), lambda: peer.score_samples(X), "scikit-learn")
-    compare(
-        "the same, frame", shape, lambda: model.score_samples(frame), lambda: peer.score_samples(frame), "scikit-learn"
-    )
-    compare("sample", shape, lambda: model.sample(n), lambda: peer.sample(n), "scikit-learn")
-    compare("impute, 20% gaps", shape, lambda: model.impute(gappy), lambda: means.transform(gappy), "column means")
-
-
-def class_verbs(n, d, k):
-    X, shape = answers(max(n, 3000), d, k, 4, 0.2), f"{n:,} x {d}, {k} classes"
-    options = {"n_init": 1, "max_iter": 20, "tol": 0}
-    model, peer = ppl.LatentClass(k, **options).fit(X[:3000]), stepmix(k, 4, 0.2, **options).fit(X[:3000])
-    X, modes = X[:n], SimpleImputer(strategy="most_frequent").fit(X)
-    compare("score, 20% gaps", shape, lambda: model.score(X), lambda: peer.score(X), "StepMix")
-    compare("sample", shape, lambda: model.sample(n), lambda: peer.sample(n), "StepMix")
-    compare("impute, 20% gaps", shape, lambda: model.impute(X), lambda: modes.transform(X), "column modes")
-
-
-def verbs():
-    header("Verb", "Input", "Ours, ms", "Beside", "Its ms", "Ratio")
-    for n, d, k in [(1, 8, 4), (1_000, 8, 4), (500_000, 24, 8)]:
-        gaussian_verbs(n, d, k)
-        class_verbs(n, d, k)
-    print()
-
-
 if __name__ == "__main__":
     prepare()
     for kind in ("full", "diag"):  # load the kernels
         ppl.Mixture(2, kind).fit(ppl.datasets.load_penguins()).sample(1)
-    for table in sys.argv[1:] or ["fit", "types", "classes", "verbs"]:
-        {"fit": fit, "types": types, "classes": classes, "verbs": verbs}[table]()
+    for table in sys.argv[1:] or ["fit", "types", "classes"]:
+        {"fit": fit, "types": types, "classes": classes}[table]()
