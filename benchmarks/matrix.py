@@ -8,6 +8,7 @@
 import argparse
 import ctypes
 import gc
+import importlib
 import itertools
 import subprocess
 import sys
@@ -178,6 +179,7 @@ def main():
     args = parser.parse_args()
     prepare()
     import_arviz()
+    importlib.import_module("torch._dynamo")  # or Pyro's first optimiser would pay for it
     columns, ratios = list(itertools.product(SIZES, INTERFACES)), {True: [], False: []}
     header("Family", "Verb", "Beside", *(f"{size}, {interface}" for size, interface in columns))
     for name in args.families:

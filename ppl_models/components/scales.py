@@ -24,11 +24,10 @@ class Scales(NamedTuple):
 
 
 def _grain(values: np.ndarray) -> float:
-    """``values`` are sorted, and not all equal."""
+    """``values`` are sorted, with some ties, and not all equal."""
     edges = np.concatenate([[0], np.flatnonzero(np.diff(values)) + 1, [len(values)]])
     repeats = np.diff(edges)
-    if (heap := repeats.max()) == 1:
-        return 0.0
+    heap = repeats.max()
     # Values on a grid: Gaussians half a step wide add up to an even density.
     steps = np.diff(values[edges[:-1]])
     grid = 0.5 * np.partition(steps, (len(steps) - 1) // 2)[(len(steps) - 1) // 2]
@@ -40,11 +39,11 @@ def _grain(values: np.ndarray) -> float:
     return max(grid, min((heap - 1) / len(values) * offsets.std(), reach))
 
 
-def _local(values: np.ndarray) -> float:
-    """The sd of an even spread whose tenths are as wide as the median tenth of the sorted ``values``."""
-    widths = np.diff(values[np.arange(11) * (len(values) - 1) // 10])
-    widths = np.sort(widths[widths > 0])
-    return widths[(len(widths) - 1) // 2] * 10 / math.sqrt(12)
+def _local(sample: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each sorted row, the sd of an even spread whose tenths are as wide as its median tenth; infinity if none."""
+    widths = np.diff(np.take_along_axis(sample, np.arange(11) * (counts[:, None] - 1) // 10, 1))
+    middle = ((widths > 0).sum(1) - 1) // 2
+    return np.sort(np.where(widths > 0, widths, np.inf))[np.arange(len(sample)), middle] * 10 / math.sqrt(12)
 
 
 def locate(rows: Rows, columns: Sequence[Column]) -> dict[str, Tensor]:
@@ -64,19 +63,18 @@ def measure(rows: Rows, names: Sequence) -> Scales:
     size = min(_SAMPLE, max(rows.n, round(rows.total)))
     picks = rows.picks(np.random.default_rng(0).random(size))
     sample = np.sort(rows.x[picks].T.contiguous().cpu().numpy())
-    origin, local, grain = np.zeros(d), np.full(d, np.inf), np.zeros(d)
-    for j, values in enumerate(sample):
-        values = values[: np.searchsorted(values, np.inf)]
-        if not len(values):  # observed too rarely for the sample to catch
-            values = np.sort(rows.x[:, j][~rows.x[:, j].isnan()].cpu().numpy())
-        if len(values):
-            origin[j] = values[len(values) // 2]
-            if 0 < values[-1] - values[0] < 1 / LARGEST:
-                raise ValueError(f"Column {names[j]!r} varies by less than {1 / LARGEST:g}. Use a smaller unit.")
-            if values[0] < values[-1]:
-                local[j], grain[j] = _local(values), _grain(values)
-            else:
-                grain[j] = np.inf
+    for j in np.flatnonzero(np.isnan(sample[:, 0])):  # observed too rarely for the sample to catch
+        values = rows.x[:, j][~rows.x[:, j].isnan()].cpu().numpy()[:size]
+        sample[j, : len(values)] = np.sort(values)
+    counts, each = (~np.isnan(sample)).sum(1), np.arange(d)
+    origin, spans = np.nan_to_num(sample[each, counts // 2]), sample[each, counts - 1] - sample[:, 0]
+    if (tiny := (spans > 0) & (spans < 1 / LARGEST)).any():
+        raise ValueError(
+            f"Column {names[int(tiny.argmax())]!r} varies by less than {1 / LARGEST:g}. Use a smaller unit."
+        )
+    local, grain = _local(sample, counts), np.where(spans == 0, np.inf, 0.0)
+    for j in np.flatnonzero((spans > 0) & (sample[:, 1:] == sample[:, :-1]).any(1)):
+        grain[j] = _grain(sample[j, : counts[j]])
 
     about = torch.from_numpy(origin[None]).to(rows.x)
     sums = sum_chunks(

@@ -63,18 +63,23 @@ def surprise(judge: Judge, x: Tensor, scores: Tensor | None = None) -> np.ndarra
     for start in range(0, len(first), step):
         masks = gaps[first[start : start + step]]
         masked = torch.from_numpy(np.where(masks[:, None], np.nan, judge.simulated.numpy())).flatten(end_dim=1)
-        for i, reference in enumerate(np.sort(judge.score(masked).numpy().reshape(len(masks), -1)), start):
-            rows = order[edges[i] : edges[i + 1]]
-            out[rows] = _surprise_among(found[rows], reference)
+        references = np.sort(judge.score(masked).numpy().reshape(len(masks), -1))
+        rows = order[edges[start] : edges[start + len(masks)]]
+        out[rows] = _surprise_among(found[rows], references, pattern[rows] - start)
     return out
 
 
-def _surprise_among(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    tail = max(len(reference) // 10, 16)  # the lowest simulated scores, to which an exponential is fitted
-    threshold = reference[tail]
-    reach = max(float(np.mean(threshold - reference[:tail])), 0.5)
-    as_low = np.searchsorted(reference, scores + 1e-9, side="right")
-    return np.log(len(reference) / np.maximum(as_low, tail)) + np.maximum(threshold - scores - 1e-9, 0) / reach
+def _surprise_among(scores: np.ndarray, references: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Each score is set beside its ``own`` row of the sorted ``references``."""
+    n = references.shape[1]
+    tail = max(n // 10, 16)  # the lowest simulated scores, to which an exponential is fitted
+    threshold = references[:, tail]
+    reach = np.maximum((threshold[:, None] - references[:, :tail]).mean(1), 0.5)
+    as_low = np.full(len(scores), tail)
+    for stride in 2 ** np.arange(n.bit_length())[::-1]:  # a binary search in all the rows at once
+        further = np.minimum(as_low + stride, n)
+        as_low = np.where(references[own, further - 1] <= scores + 1e-9, further, as_low)
+    return np.log(n / as_low) + np.maximum(threshold[own] - scores - 1e-9, 0) / reach[own]
 
 
 def _terms(x: Tensor) -> np.ndarray:
