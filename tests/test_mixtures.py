@@ -1,13 +1,17 @@
 """Published figures, peers, closed forms, labels and classification."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 from stepmix.stepmix import StepMix
 from zoo import CASES, table
 
 import ppl_models as ppl
+from ppl_models.kernels.chunks import in_threads
 
 
 @pytest.mark.parametrize(("k", "kind", "published"), [(2, "full", -1130.264), (3, "tied", -1126.326)])
@@ -123,9 +127,17 @@ def test_a_target_is_classified_by_bayes_rule(name):
     assert model.predict(X, target="colour").tolist() == pd.DataFrame(expected).idxmax(axis=1).tolist()
 
 
-def test_threads_do_not_change_the_result():
-    import torch
+def test_torch_starts_no_team_inside_the_pool_and_keeps_its_threads_outside():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    inside = set(in_threads(lambda _: torch.get_num_threads(), range(8)))
+    with ThreadPoolExecutor(1) as users:
+        outside = torch.get_num_threads(), users.submit(torch.get_num_threads).result()
+    torch.set_num_threads(before)
+    assert (inside, outside) == ({1}, (2, 2))
 
+
+def test_threads_do_not_change_the_result():
     X, fits, before = np.random.default_rng(0).normal(size=(40_000, 12)), [], torch.get_num_threads()
     for threads in (1, 3):
         torch.set_num_threads(threads)

@@ -12,6 +12,7 @@ from functools import cache, reduce
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 T = TypeVar("T")
@@ -24,9 +25,20 @@ _MOST_TASKS = 32
 _thread = threading.local()
 
 
+def _join_pool(openmp: ThreadpoolController) -> None:
+    """Torch gets no team of its own in this thread, and other threads keep theirs.
+
+    Once its teams outnumber the cores, OpenMP stops waiting actively, and all later training is several times slower.
+    """
+    _thread.pooled = True
+    torch.get_num_threads()  # torch sets a thread's number on first use, which would undo the limit
+    openmp.limit(limits=1)
+
+
 @cache
 def _pool(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, "ppl_models", initializer=setattr, initargs=(_thread, "pooled", True))
+    openmp = ThreadpoolController().select(prefix=["libgomp", "libiomp", "libomp"])  # whose limits are per thread
+    return ThreadPoolExecutor(workers, "ppl_models", initializer=_join_pool, initargs=(openmp,))
 
 
 if hasattr(os, "register_at_fork"):
