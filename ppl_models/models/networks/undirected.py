@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 import pyro
 import pyro.distributions as dist
-import scipy.optimize
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from ppl_models.components.base import Params, Quantity, require
@@ -17,6 +15,7 @@ from ppl_models.distributions.rows import Undirected
 from ppl_models.inference.annealing import Normaliser
 from ppl_models.inference.factor_chains import Chains, moved_on
 from ppl_models.inference.family import Fit, Settings
+from ppl_models.inference.lbfgs import minimise
 from ppl_models.inference.runtime import progress_bar
 from ppl_models.io.columns import Column
 from ppl_models.kernels.chunks import in_threads, split
@@ -121,13 +120,8 @@ class Cliques(NetworkFamily):
                 effects.grad
             ).numpy() / total
 
-        def note(intermediate_result: Any) -> None:
-            history.append(-intermediate_result.fun)
-            bar.update()
-
         limits = {"maxiter": settings.max_iter, "maxfun": 2**30, "ftol": settings.tol / 1000, "gtol": settings.tol}
-        with threadpool_limits(1, "blas"):  # SciPy's threads would fight those of the objective
-            found = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", callback=note, options=limits)
+        found = minimise(loss, start, history, bar, **limits)
         return found.x, np.array(history or [-found.fun]), found.status != 1
 
     def fit(self, rows: Rows, exact: bool, settings: Settings, rng: np.random.Generator) -> Fit:

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import pyro
-import scipy.optimize
 import torch
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoGuide
@@ -16,6 +14,7 @@ from ppl_models.components.base import Params
 from ppl_models.inference.approximate import fit_normal
 from ppl_models.inference.family import Fit, Settings, stack
 from ppl_models.inference.guides import normal
+from ppl_models.inference.lbfgs import minimise
 from ppl_models.inference.runtime import progress_bar
 from ppl_models.inference.seeding import seed_weights
 from ppl_models.inference.space import FreeSpace, Target
@@ -111,22 +110,13 @@ def ascend(
         # A finite wall lets the line search back away.
         return (-history[-1] + abs(history[-1]) + 1 if history else math.inf), np.zeros_like(point)
 
-    def record(intermediate_result: Any) -> None:
-        history.append(-intermediate_result.fun)
-        bar.update()
-
     point = torch.cat([start, *(leaf.detach().flatten().double() for leaf in leaves)]).cpu().numpy()
     history.append(-objective(point)[0])
     converged = not len(point) or not math.isfinite(history[0])
     with progress_bar("L-BFGS", None, settings.progress) as bar:
         while not converged and len(history) < settings.max_iter:  # starting afresh gets it past a stall
-            before, options = (
-                history[-1],
-                {"maxiter": settings.max_iter - len(history), "ftol": settings.tol / 1000, "gtol": 0},
-            )
-            point = scipy.optimize.minimize(
-                objective, point, jac=True, method="L-BFGS-B", callback=record, options=options
-            ).x
+            before, steps = history[-1], settings.max_iter - len(history)
+            point = minimise(objective, point, history, bar, maxiter=steps, ftol=settings.tol / 1000, gtol=0).x
             converged = history[-1] - before <= settings.tol and len(history) < settings.max_iter
     return load(point), history, converged
 
