@@ -37,6 +37,8 @@ VARIANTS = {
     "gaps": CLEAN.replace("dog,,Mild,", "dog,None,Mild,N/A").replace("25,,", "25,?,"),
     "case": CLEAN.replace("009,cat", "009,CAT."),
     "accounts": CLEAN.replace("-4", "4-"),
+    "fenced": "```csv\n" + CLEAN + "```\n",
+    "ruled": CLEAN + "----------\n",
     "footer": CLEAN + "Total,,1201.75,,-1\n\nSource: the clinic\n",
     "no last newline": CLEAN.rstrip(),
 }

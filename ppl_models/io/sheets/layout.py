@@ -79,9 +79,10 @@ class Laid(TextSheet):
             raise self.error(f"the header names {repeated[0]!r} twice. Give each column its own name.", header.line)
 
     def _is_note(self, record: Record, after_gap: bool) -> bool:
-        """Words on a row of their own, such as a source or a comment."""
+        """Words on a row of their own, such as a source or a comment, or a rule or a Markdown fence."""
         first = record.cells[0].strip()
         apart = first[:1] == "#" or ((after_gap or len(record.cells) == 1) and bool(re.search("[ :]", first)))
+        apart |= len(record.cells) == 1 and bool(re.fullmatch(r"([-=_*~`])\1{2,}", first))
         return apart and len(self.names) > 1 and _filled(record) == [0]
 
     def _data(self, records: list[Record], is_last: bool) -> list[Record]:
