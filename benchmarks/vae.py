@@ -23,11 +23,11 @@ MNIST = {"n_latent": 40, "hidden": (512, 512), "n_prior_components": 300, "n_sam
 MNIST |= {"prior": {"weight_decay": 0.05}, "max_iter": 90, "tol": 0}
 
 
-def stock_pyro(train, valid, hidden, n_latent, epochs):
+def stock_pyro(train, valid, hidden, n_latent, epochs, device):
     """The seconds that it trains for, and its best validation ELBO."""
     width = train.shape[1]
-    encoder = nn.Sequential(nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, 2 * n_latent))
-    decoder = nn.Sequential(nn.Linear(n_latent, hidden), nn.SiLU(), nn.Linear(hidden, width))
+    encoder = nn.Sequential(nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, 2 * n_latent)).to(device)
+    decoder = nn.Sequential(nn.Linear(n_latent, hidden), nn.SiLU(), nn.Linear(hidden, width)).to(device)
 
     def model(x):
         pyro.module("decoder", decoder)
@@ -43,27 +43,28 @@ def stock_pyro(train, valid, hidden, n_latent, epochs):
 
     pyro.clear_param_store()
     svi, seconds, best = SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), Trace_ELBO()), 0.0, -float("inf")
-    loader = torch.utils.data.DataLoader(torch.tensor(train).float(), 100, shuffle=True)
+    train, valid = (torch.tensor(part, device=device).float() for part in (train, valid))
     with pyro.validation_enabled(False):
         for _ in range(epochs):
             start = time.perf_counter()
-            for batch in loader:
-                svi.step(batch)
+            for rows in torch.randperm(len(train), device=device).split(100):
+                svi.step(train[rows])
             seconds += time.perf_counter() - start
-            best = max(best, -svi.evaluate_loss(torch.tensor(valid).float()) / len(valid))
+            best = max(best, -svi.evaluate_loss(valid) / len(valid))
     return seconds, best
 
 
-def speed(folder):
+def speed(folder, device="cpu"):
     """We get the fewest epochs that reach Pyro's ELBO. Only our time includes reading the data and validating."""
     header("Data", "Network", "Pyro, s", "Its ELBO", "Precision", "Our epochs", "Ours, s", "Our ELBO", "Ratio")
     for name, hidden, n_latent, epochs in [("binarized_mnist", 400, 50, 10), ("plants", 128, 16, 15)]:
         train, valid, _ = splits(folder, name)
-        theirs, reached = stock_pyro(train, valid[:2000], hidden, n_latent, epochs)
+        theirs, reached = stock_pyro(train, valid[:2000], hidden, n_latent, epochs, device)
         for precision in ("float32", "bfloat16")[: 1 + (hidden > 128)]:
             options = {"hidden": hidden, "objective": "elbo", "batch_size": 100, "precision": precision, "tol": 0}
             for own in range(6, 2 * epochs, 2):
-                model, start = ppl.VAE(n_latent, max_iter=own, progress=False, **options), time.perf_counter()
+                model = ppl.VAE(n_latent, max_iter=own, device=device, progress=False, **options)
+                start = time.perf_counter()
                 model.fit(train, X_val=valid[:2000])
                 seconds, elbo = time.perf_counter() - start, model.elbo(valid[:2000], 8)["elbo"].mean()
                 if elbo >= reached:
