@@ -14,7 +14,6 @@ import torch
 from pomegranate.distributions import Normal
 from pomegranate.gmm import GeneralMixtureModel
 from sklearn.mixture import GaussianMixture
-from stepmix.stepmix import StepMix
 from timing import best_time, geometric_mean, header, ms, peer_time, prepare, row
 
 import ppl_models as ppl
@@ -51,16 +50,16 @@ def effort(n, d, k):
     return {"n_init": 10 if n <= 3000 else 1, "max_iter": 20 if n * d * k < 10**7 else 3, "tol": 0, "random_state": 0}
 
 
-def pomegranate_fit(X, k, kind, n_init, max_iter, **_):
+def pomegranate_fit(X, k, kind, n_init, max_iter, device="cpu", **_):
     """Its k-means works only in float32, so it is handed random rows as means, which costs it nothing."""
-    rng, data, fits = np.random.default_rng(0), torch.from_numpy(X), []
+    rng, data, fits = np.random.default_rng(0), torch.from_numpy(X).to(device), []
     variances = data[:1000].var(0)
     for _ in range(n_init):
         covariance = torch.diag(variances) if kind == "full" else variances
         parts = [
             Normal(data[i].clone(), covariance.clone(), kind, check_data=False) for i in rng.choice(len(X), k, False)
         ]
-        model = GeneralMixtureModel(parts, max_iter=max_iter, tol=-math.inf, check_data=False).double()
+        model = GeneralMixtureModel(parts, max_iter=max_iter, tol=-math.inf, check_data=False).double().to(device)
         fits.append(model.fit(data))
     return fits
 
@@ -105,6 +104,8 @@ def types():
 
 
 def stepmix(k, categories, gaps, **options):
+    from stepmix.stepmix import StepMix
+
     measurement = ("binary" if categories == 2 else "categorical") + "_nan" * bool(gaps)
     options |= {"abs_tol": options.pop("tol"), "rel_tol": 0}
     return StepMix(k, measurement=measurement, verbose=0, progress_bar=0, **options)

@@ -1,6 +1,7 @@
 """Fits on another device: a GPU if there is one, and the stand-in for one in ``elsewhere.py``."""
 
 import os
+import pickle
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import torch
 from zoo import CASES, EM_CASES, new
 
 import ppl_models as ppl
+from ppl_models.kernels import chunks
 
 STANDS_IN = "PPL_MODELS_STAND_IN" in os.environ  # it changes torch for good, so it gets a process of its own
 if STANDS_IN:
@@ -17,6 +19,7 @@ if STANDS_IN:
 else:
     DEVICE = "cuda"
 needs_a_device = pytest.mark.skipif(not (STANDS_IN or torch.cuda.is_available()), reason="needs a GPU")
+needs_a_gpu = pytest.mark.skipif(STANDS_IN or not torch.cuda.is_available(), reason="needs a GPU")
 NAMES = [name for name in CASES if not name.endswith("Network") and name != "Blend"]
 
 
@@ -75,6 +78,47 @@ def test_a_conditional_density_and_calibration_on_the_device(tmp_path):
     np.testing.assert_allclose(model.predict(X[["waiting"]]), copy.predict(X[["waiting"]]), atol=1e-4)
     found = [ppl.Gaussian(device=device, random_state=0).fit(X).anomaly_pvalues(X) for device in (DEVICE, "cpu")]
     assert np.abs(found[0] - found[1]).max() < 0.05
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.filterwarnings("ignore")
+def test_a_fit_on_a_gpu_repeats_and_can_be_checked(name):
+    X = CASES[name].data()[:120]
+    model, again = (new(name, device=DEVICE, n_init=1, max_iter=3, tol=0).fit(X) for _ in range(2))
+    np.testing.assert_allclose(model.score_samples(X), pickle.loads(pickle.dumps(again)).score_samples(X), atol=1e-4)
+    assert model.sample(5, random_state=0).equals(model.sample(5, random_state=0))
+    assert model.plot(X).axes
+    assert (((found := model.anomaly_pvalues(X[:9])) > 0) & (found <= 1)).all()
+    if name not in ("Warped", "RBM", "EnergyModel"):  # NUTS would take minutes
+        assert model.posterior(X, chains=1, draws=10, random_state=0).posterior_predictive.sizes["draw"] == 10
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("method", ["nuts", "svi"])
+@pytest.mark.filterwarnings("ignore::ppl_models.PosteriorWarning")
+def test_a_posterior_by_gradients_on_a_gpu_has_the_closed_form(method):
+    model = ppl.Bernoulli(device=DEVICE).fit(X := (np.arange(100) < 30)[:, None])
+    (draws,) = model.posterior(X, method, chains=1, draws=100, random_state=0).posterior.data_vars.values()
+    assert float(draws.min(draws.dims[2:]).mean()) == pytest.approx(0.3, abs=0.03)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("name", ["GaussianMixture", "Mixture", "FactorAnalysis", "FactorMixture"])
+def test_svi_on_a_gpu_agrees_with_em(name):
+    X = CASES[name].data()
+    found = new(name, device=DEVICE, method="svi", n_init=1, max_iter=300, tol=0).fit(X).score(X)
+    assert found == pytest.approx(new(name).fit(X).score(X), abs=0.05)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("name", ["GaussianMixture", "Mixture", "FactorMixture"])
+def test_a_gpu_with_little_memory_takes_the_rows_in_chunks(name, monkeypatch):
+    monkeypatch.setattr(chunks, "_GPU_SHARE", 1e-6)
+    X = CASES[name].data()
+    model, plain = (new(name, device=device, n_init=1, max_iter=3, tol=0).fit(X) for device in (DEVICE, "cpu"))
+    assert len(model.family_.chunks(len(X))) > 1
+    np.testing.assert_allclose(model.score_samples(X), plain.score_samples(X), atol=1e-6)
 
 
 @pytest.mark.skipif(STANDS_IN, reason="this is the process that it starts")

@@ -15,7 +15,7 @@ from ppl_models.kernels import categorical, diagonal, gaussian, mixing, table
 from ppl_models.kernels.chunks import chunks
 from ppl_models.kernels.rows import Rows
 
-SHAPES = [(1, 1, 1), (31, 2, 3), (33, 7, 2), (130, 9, 9), (70, 35, 2), (300, 3, 35)]
+SHAPES = [(1, 1, 1), (31, 2, 3), (33, 7, 2), (130, 9, 9), (70, 35, 2), (300, 3, 35), (2100, 2, 2)]
 shapes = pytest.mark.parametrize(("n", "d", "k"), SHAPES)
 gap_shares = pytest.mark.parametrize("gaps", [0, 0.1, 0.7])
 

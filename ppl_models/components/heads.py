@@ -65,6 +65,7 @@ class Heads(nn.Module):
             torch.arange(max(self.sizes, default=0), device=device),
         )
         self.exists = states < sizes[:, None]
+        self.existing = self.exists.flatten().nonzero()[:, 0]  # a mask would make a GPU wait at every step
         self.entries = ((sizes.cumsum(0) - sizes)[:, None] + states).where(self.exists, sum(self.sizes))
 
     def resting(self) -> Tensor:
@@ -100,7 +101,7 @@ class Heads(nn.Module):
         parts = [coins + (1 - masks[0]) * rates[0]]
         if self.sizes:
             marks = (dice[..., None] == torch.arange(self.exists.shape[1], device=dice.device)) * masks[1][..., None]
-            parts.append(marks[..., self.exists])
+            parts.append(marks.flatten(-2)[..., self.existing])
         parts.append((counts.log1p() - rates[2].log1p()) * masks[2])
         parts.append((near := reals.clamp(-_LINEAR, _LINEAR)) + (reals - near).asinh())
         return torch.cat([*parts, 1 - mask] if with_gaps else parts, -1)

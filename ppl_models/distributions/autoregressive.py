@@ -41,6 +41,7 @@ class Conditioner(nn.Module, ABC):
     row_numbers: int  # of working memory, for one row's ``log_joint``
     walk_numbers: int  # and for its walk
     is_orderless = False  # whether it can take the columns in any order
+    is_replayable = False  # whether it has one ordering, whose ``log_joint`` never waits for the device
 
     @abstractmethod
     def log_joint(self, x: Tensor, member: int) -> Tensor:

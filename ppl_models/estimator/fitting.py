@@ -254,7 +254,7 @@ class Fittable(DensityMixin, BaseEstimator, ABC):
         out, device = torch.from_numpy(np.empty((len(x), *shape))), self._device
         parts = self.family_.chunks(len(x)) if len(x) else []
         by_row = (lambda rows: torch.from_numpy(array(rows))) if x.stride(0) == 1 and x.is_cpu else (lambda rows: rows)
-        return fill_chunks(out, lambda part: function(by_row(x[part]).to(device), part), parts)
+        return fill_chunks(out, lambda part: function(by_row(x[part]).to(device), part), parts, device.type == "cpu")
 
     def _observe(self, X: Any, y: Any) -> Any:
         """The cells that the story observes. A conditional model adds those of ``y``."""

@@ -1,9 +1,10 @@
 """Splitting a job over rows into cache-sized chunks, and running them on threads.
 
 The split depends on the job alone, so a result does not change with the number of threads, which follows
-``torch.get_num_threads()``.
+``torch.get_num_threads()``. A GPU takes chunks as large as its memory allows, one after another.
 """
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,7 @@ Sums = dict[str, Tensor]
 CHUNK_CELLS = 2**18  # numbers that a chunk's working arrays hold
 WORTH_A_THREAD = 2**22  # multiplications; below this, waking a thread costs more than it saves
 _MOST_TASKS = 32
+_GPU_SHARE = 1 / 32  # of its memory, for one working array; the plain kernels hold up to ten
 _thread = threading.local()
 
 
@@ -66,19 +68,27 @@ def chunks(n: int, width: int, cost: float = 0) -> list[slice]:
     return split(n, parts)
 
 
+def gpu_chunks(n: int, width: float, device: torch.device) -> list[slice]:
+    """Slices over ``n`` rows that each take ``width`` numbers in the largest working array."""
+    numbers = _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory / 8
+    return split(n, math.ceil(n * width / numbers))
+
+
 def add(a: Sums, b: Sums) -> Sums:
     return {name: a[name] + b[name] for name in a}
 
 
-def sum_chunks(function: Callable[[slice], Sums], parts: Sequence[slice]) -> Sums:
+def sum_chunks(function: Callable[[slice], Sums], parts: Sequence[slice], threads: bool = True) -> Sums:
     """Add up ``function`` over the chunks."""
-    if len(parts) == 1:
-        return function(parts[0])
+    if len(parts) == 1 or not threads:
+        return reduce(add, map(function, parts))
     tasks = [parts[task] for task in split(len(parts), _MOST_TASKS)]
     return reduce(add, in_threads(lambda task: reduce(add, map(function, task)), tasks))
 
 
-def fill_chunks(out: Tensor, function: Callable[[slice], Tensor], parts: Sequence[slice]) -> Tensor:
+def fill_chunks(
+    out: Tensor, function: Callable[[slice], Tensor], parts: Sequence[slice], threads: bool = True
+) -> Tensor:
     """Write ``function`` of each chunk into its rows of ``out``, which is on the CPU."""
     target = out.numpy()
 
@@ -86,5 +96,5 @@ def fill_chunks(out: Tensor, function: Callable[[slice], Tensor], parts: Sequenc
         for rows in parts[task]:
             target[rows] = function(rows).cpu().numpy()
 
-    list(in_threads(run, split(len(parts), _MOST_TASKS)))
+    list(in_threads(run, split(len(parts), _MOST_TASKS if threads else 1)))
     return out

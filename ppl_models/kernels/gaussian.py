@@ -21,6 +21,8 @@ from ppl_models.kernels.compiled import array, serves
 from ppl_models.kernels.compiled import gaussian as compiled
 from ppl_models.kernels.compiled.gaps import find_gaps
 
+_BLOCK = 1024  # rows
+
 
 class Moments(NamedTuple):
     """Weighted sums of 1, d and d d', where d is a row's deviation from the state's mean."""
@@ -40,12 +42,12 @@ def _condition(x: Tensor, means: Tensor, roots: Tensor) -> _Conditional:
     if 1 < roots.shape[-3] < means.shape[-2]:  # runs of states share a root
         roots = roots.repeat_interleave(means.shape[-2] // roots.shape[-3], -3)
     gaps = x.isnan()
-    most = int(gaps.sum(-1).max()) if len(x) else 0
+    if not (most := int(gaps.sum(-1).max()) if len(x) else 0):
+        deviations = x - means[..., None, :]
+        return _Conditional(deviations, x[:, None][:, :0], deviations.new_zeros(*deviations.shape[:-1], 0, 0))
     real, holes = (part[:, :most] for part in gaps.to(x.dtype).sort(dim=-1, descending=True, stable=True))
     picks = torch.nn.functional.one_hot(holes, x.shape[-1]) * real[..., None]
     deviations = torch.where(gaps, 0.0, x.nan_to_num() - means[..., None, :])
-    if not most:
-        return _Conditional(deviations, picks, deviations.new_zeros(*deviations.shape[:-1], 0, 0))
     precisions = roots @ roots.mT
     block = precisions[..., holes[:, :, None], holes[:, None, :]] * (real[:, :, None] * real[:, None, :])
     factors = torch.linalg.cholesky_ex(block + torch.diag_embed(1 - real)).L
@@ -85,11 +87,21 @@ def log_density(x: Tensor, means: Tensor, roots: Tensor) -> Tensor:
     return torch.from_numpy(out.reshape(*means.shape[:-1], len(x)))
 
 
+def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
+    """``a.mT @ b``. A GPU gives each product of a batch to few of its cores, so long ones are cut into blocks."""
+    block = max(_BLOCK, a.shape[-1])
+    whole = a.shape[-2] - a.shape[-2] % block
+    blocks = [part[..., :whole, :].unflatten(-2, (whole // block, block)) for part in (a, b)]
+    return (blocks[0].mT @ blocks[1]).sum(-3) + a[..., whole:, :].mT @ b[..., whole:, :]
+
+
 def plain_moments(x: Tensor, weights: Tensor, means: Tensor, roots: Tensor) -> Moments:
     deviations, picks, factors = _condition(x, means, roots)
     weighted = deviations * weights[..., None]
-    spread = torch.cholesky_inverse(factors) * weights[..., None, None]
-    second = weighted.mT @ deviations + torch.einsum("nad,...nae->...de", picks, spread @ picks)
+    second = _outer_sum(weighted, deviations)
+    if picks.numel():
+        spread = torch.cholesky_inverse(factors) * weights[..., None, None]
+        second = second + torch.einsum("nad,...nae->...de", picks, spread @ picks)
     return Moments(weights.sum(-1), weighted.sum(-2), second)
 
 

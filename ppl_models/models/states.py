@@ -18,7 +18,7 @@ from ppl_models.io.columns import Column
 from ppl_models.io.schema import Schema
 from ppl_models.kernels import mixing
 from ppl_models.kernels.alignment import best_orders, probe_rows
-from ppl_models.kernels.chunks import Sums, chunks, sum_chunks
+from ppl_models.kernels.chunks import Sums, chunks, gpu_chunks, sum_chunks
 from ppl_models.kernels.noise import uniform
 from ppl_models.kernels.rows import Rows
 
@@ -92,15 +92,26 @@ class StateFamily(ConjugateFamily):
             sums, counts = self.component.drawn_statistics(params, rows.x, shares, rng), shares.sum(-1)
         return sums | {"log_likelihood": log_likelihood, "state_counts": counts}
 
+    def _batch_chunks(self, n: int, batch: int, x: Tensor | None = None) -> list[slice]:
+        if (device := self.component.device).type == "cuda":
+            # A plain kernel holds each state's deviations, and with gaps about one number for each multiplication.
+            is_complete = x is not None and not x.sum().isnan()
+            numbers = self.n_states * self.n_columns + self.row_width if is_complete else self.row_cost
+            return gpu_chunks(n, batch * numbers + self.component.row_width, device)
+        width = self.row_width + (batch - 1) * (self.row_width - self.n_columns)
+        return chunks(n, width, self.row_cost if batch == 1 else 0)
+
+    def chunks(self, n: int) -> list[slice]:
+        return self._batch_chunks(n, 1)
+
     def expect(self, params: Params, rows: Rows, rng: np.random.Generator | None = None) -> Sums:
-        batch = count(params)
-        parts = chunks(
-            rows.n, self.row_width + (batch - 1) * (self.row_width - self.n_columns), self.row_cost if batch == 1 else 0
-        )
+        parts = self._batch_chunks(rows.n, count(params), rows.x)
         if len(parts) == 1:
             return self._expect_chunk(params, rows, rng)
         streams = {} if rng is None else dict(zip((part.start for part in parts), rng.spawn(len(parts))))
-        return sum_chunks(lambda part: self._expect_chunk(params, rows.take(part), streams.get(part.start)), parts)
+        return sum_chunks(
+            lambda part: self._expect_chunk(params, rows.take(part), streams.get(part.start)), parts, rows.x.is_cpu
+        )
 
     def log_likelihood(self, params: Params, rows: Rows) -> Tensor:
         """Only a table's rows have labels apart from their cells."""

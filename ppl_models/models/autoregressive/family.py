@@ -121,6 +121,9 @@ class ChainLearner(NetLearner):
         self.x = self.completed = rows.x
         self.has_gaps, self.epoch = bool(rows.x.sum().isnan()), -1
 
+    def is_replayable(self, epochs: float) -> bool:
+        return self.net.is_replayable and not self.has_gaps
+
     def loss(self, rows: Tensor, epochs: float) -> Tensor:
         if self.has_gaps and not self.net.is_orderless and self.epoch != int(epochs):
             with torch.no_grad():

@@ -80,13 +80,14 @@ class _DiagonalLayer(nn.Module):
 
     def forward(self, features: Tensor, image: Tensor) -> Tensor:
         (height, width, n), states = features.shape[:3], []
-        diagonal = (torch.arange(height)[:, None] + torch.arange(width)).flatten().to(features.device)
-        order = diagonal.argsort(stable=True)
+        places = torch.arange(height * width, device=features.device)
+        order = (places // width + places % width).argsort(stable=True)
+        sizes = [n * min(step, height, width, height + width - step) for step in range(1, height + width)]
         mirrored = order + width - 1 - 2 * (order % width)
         features, image = features.flatten(0, 1), image.flatten(0, 1)
         gates = torch.stack([self.into(features[order]), self.mirror_gates(features[mirrored], image[mirrored])])
         state = memory = gates.new_zeros(2, 0, self.out.in_features)
-        for step, own in enumerate(gates.flatten(1, 2).split((n * diagonal.bincount()).tolist(), 1)):
+        for step, own in enumerate(gates.flatten(1, 2).split(sizes, 1)):
             drop, size = n * (step >= width), own.shape[1]  # from here on, each diagonal starts one row lower
             both, memory = pad(state, (0, 0, n - drop, n)), pad(memory, (0, 0, -drop, size + drop - memory.shape[1]))
             state, memory = _lstm(
@@ -99,6 +100,8 @@ class _DiagonalLayer(nn.Module):
 
 
 class Pixels(Conditioner):
+    is_replayable = True
+
     def __init__(self, shape: tuple[int, ...], design: dict[str, Any], prior: Params) -> None:
         super().__init__()
         self.channels, self.height, self.width, channels_last = image_layout(shape)

@@ -154,6 +154,7 @@ class Networks(nn.Module):
             design["dropout"],
             tuple[int, ...]([-1]),
         )
+        self.is_built_in = encoder is None and decoder is None
         self.is_count = torch.tensor([column.kind == "count" for column in schema.columns], device=prior["mean"].device)
         inputs, code = heads.n_features(self.marks_gaps), torch.tensor([0.0, -1.0]).repeat_interleave(self.n_latent)
         if is_conv := design["network"] == "conv":

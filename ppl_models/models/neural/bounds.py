@@ -44,6 +44,9 @@ class BoundLearner(NetLearner):
             ratios = closed_kl(mean, log_scale).sum(-1)
         return net.heads.log_prob(out, seen.take((slice(None), None))), ratios, mean, log_scale, z
 
+    def is_replayable(self, epochs: float) -> bool:
+        return self.net.is_built_in and epochs >= self.objective.warmup
+
     def loss(self, rows: Tensor, epochs: float) -> Tensor:
         weighted, k, warmup, free_bits = self.objective
         self.is_ready, beta = epochs >= warmup, min(1.0, epochs / warmup) if warmup else 1.0

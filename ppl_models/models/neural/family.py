@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ppl_models.components.base import MOST_PARAMETERS, Params, Quantity, require
 from ppl_models.inference.epochs import Learner
 from ppl_models.inference.family import Family, select
+from ppl_models.inference.replay import Replay
 from ppl_models.inference.runtime import isolated
 from ppl_models.inference.team import Team
 
@@ -125,6 +126,7 @@ class NetLearner(Learner):
         self.learning_rate = 0.003 if family.n_parameters < 2**20 else 0.0015
         self.weight_decay = float(family.prior["weight_decay"])
         self.precision = torch.autocast(family.device.type, torch.bfloat16, enabled=in_bfloat16)
+        self.replay = Replay(self.weights.values())
 
     @abstractmethod
     def loss(self, rows: Tensor, epochs: float) -> Tensor: ...
@@ -132,11 +134,18 @@ class NetLearner(Learner):
     @abstractmethod
     def judge(self, net: Any, x: Tensor) -> Tensor: ...
 
+    def is_replayable(self, epochs: float) -> bool:
+        """Whether from now on ``loss`` runs the same kernels for every batch, and reads no value back."""
+        return False
+
     def join(self, team: Team) -> None:
         self.shared_loss = team.shared(self.net, self.loss)
 
     def slopes(self, rows: Tensor, epochs: float, rng: np.random.Generator) -> float:
-        (self.shared_loss or self.loss)(rows, epochs).backward()
+        if rows.is_cuda and self.shared_loss is None and self.is_replayable(epochs):
+            self.replay.backward(lambda rows: self.loss(rows, epochs), rows)
+        else:
+            (self.shared_loss or self.loss)(rows, epochs).backward()
         return 0.0  # only the validation score steers
 
     def validate(self, weights: Params, x: Tensor, rng: np.random.Generator) -> Tensor:

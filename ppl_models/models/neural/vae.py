@@ -129,7 +129,7 @@ class VAE(TransformerMixin, Pictured, Classifies):
         require(
             not free_bits or self.n_prior_components == 1, "free_bits needs the standard normal prior, not a mixture."
         )
-        is_safe = self.encoder is None and self.decoder is None and not sum(family.template.heads.counts[2:])
+        is_safe = family.template.is_built_in and not sum(family.template.heads.counts[2:])
         return BoundLearner(
             family, rows, Objective(weighted, n_samples, warmup, free_bits), self._in_bfloat16(family, is_safe)
         )
