@@ -1,6 +1,6 @@
 """The autoregressive models beside published scores, and beside plain ways to compute them.
 
-    python benchmarks/autoregressive.py FOLDER [speed] [nade] [made] [wines] [nade_mnist] [pixel_mnist] [cifar] [gpu]
+    python benchmarks/autoregressive.py FOLDER [speed] [nade] [made] [wines] [nade_mnist] [pixel_mnist] [cifar]
 
 FOLDER holds the binary data sets as ``NAME.npz``, ``cifar10_subset.npz``, ``winequality_red.csv`` and
 ``winequality_white.csv``. Times of fits are processor seconds.
@@ -115,11 +115,6 @@ def nade_mnist(folder):
 
 def pixel_mnist(folder):
     on_mnist(folder, ppl.PixelRNN(max_iter=3, tol=0), [28, 28])
-
-
-def gpu(folder):
-    """The size of the paper's best model."""
-    on_mnist(folder, ppl.PixelRNN(hidden=[16] * 7, learning_rate=0.002, device="cuda"), [28, 28])
 
 
 def cifar(folder):

@@ -44,7 +44,11 @@ def mixtures(_):
         X = blobs(n + 5000, d, k)
         for kind in ("full", "diag"):
             ours, model = fit_time(ppl.GaussianMixture(k, kind, **EFFORT), X[:n], "cuda")
-            theirs, (peer,) = warm_time(partial(pomegranate_fit, X[:n], k, kind, device="cuda", **EFFORT))
+            try:
+                theirs, (peer,) = warm_time(partial(pomegranate_fit, X[:n], k, kind, device="cuda", **EFFORT))
+            except torch.linalg.LinAlgError:  # a singular covariance
+                row(f"{n:,}", d, k, kind, ms(ours), "fails", "-", "-")
+                continue
             gain = model.score(X[n:]) - float(peer.log_probability(torch.from_numpy(X[n:]).cuda()).mean())
             ratios.append(theirs / ours)
             row(f"{n:,}", d, k, kind, ms(ours), ms(theirs), f"{ratios[-1]:.1f}", f"{gain:+.3f}")
@@ -81,7 +85,8 @@ def pixels(folder):
     train, valid, test = (part.reshape(-1, 28, 28) for part in splits(folder, "binarized_mnist"))
     model = ppl.PixelRNN(hidden=[32] * 7, batch_size=64, time_limit=420, tol=0, device="cuda", random_state=0)
     start = time.perf_counter()
-    seconds = model.set_params(progress=False).fit(train, X_val=valid[:1000]) and time.perf_counter() - start
+    model.set_params(progress=False).fit(train, X_val=valid[:1000])
+    seconds = time.perf_counter() - start
     print(f"{model!r}: {-model.score(test):.2f} nats after {model.n_iter_} epochs and {seconds:.0f} s")
 
 
