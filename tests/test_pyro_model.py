@@ -209,6 +209,23 @@ def test_eight_schools_by_nuts_equals_quadrature():
     assert np.abs(errors).mean() < 0.03
 
 
+@pytest.mark.parametrize("size", [8, None], ids=["a fixed plate", "a plate that follows the data"])
+def test_local_sites_are_integrated_out_of_a_draw_in_a_few_runs(size):
+    runs, y = [], torch.linspace(-3, 3, 8)
+
+    def story(y):
+        runs.append(None)
+        mu = pyro.sample("mu", dist.Normal(0.0, 5.0))
+        with pyro.plate("rows", size or len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(mu, 1.0)), 1.0), obs=y)
+
+    model, mus = fit(story, y, max_iter=5, tol=0), torch.linspace(-1, 1, 50)
+    runs.clear()
+    found = model.family_.log_likelihoods({"mu": mus}, y[:, None].double(), torch.arange(8))
+    assert np.abs(found.numpy() - stats.norm.logpdf(y, mus[:, None], 2**0.5)).mean() < 0.04
+    assert len(runs) < 400 + 10 * len(mus)  # and not one for each of a draw's particles
+
+
 @pytest.fixture(scope="module")
 def planar():
     rng = np.random.default_rng(0)

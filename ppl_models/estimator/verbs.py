@@ -168,7 +168,7 @@ class RowVerbs(Fittable):
         """The argument of ``inverse_transform``. A frame's columns are matched by the first naming that they have."""
         table = as_table(Z)
         known = [names for names in namings if table.named and set(names) <= set(table.names)]
-        positions = [table.names.index(name) for name in known[0]] if known else list(range(table.width))
+        positions = [table.positions[name] for name in known[0]] if known else list(range(table.width))
         return table, as_parameter(table.numbers(positions), "Z", (table.n, len(namings[0])))
 
     def _decoded(self, expected: Tensor, codes: Table) -> Any:

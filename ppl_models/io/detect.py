@@ -1,7 +1,7 @@
 """Reading a schema off a training table: which columns are variables, and of what kind."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -128,12 +128,24 @@ def _binary(name: Any, labels: list) -> list:
     )
 
 
-def two_valued(table: Table, j: int) -> bool:
-    """Whether a column can only be read as binary: zeros and ones, booleans, or two labels."""
-    values = table.series(j)
+def _is_two_valued(values: pd.Series) -> bool:
     labels = tally(values[:200], None)[0]
     labels = labels if len(labels) > 2 else tally(values, None)[0]
     return len(labels) <= 2 and all(label in (0, 1) or not isinstance(label, int | float) for label in labels)
+
+
+def two_valued(table: Table, skip: Container = ()) -> list:
+    """The names of the columns that can only be read as binary: zeros and ones, booleans, or two labels."""
+    if (numbers := table.numbers(list(range(table.width)))) is not None:
+        possible = np.flatnonzero(~_is_other_number(numbers[:200]).any(0)).tolist()
+    else:
+        possible = list(range(table.width))
+    return [table.names[j] for j in possible if table.names[j] not in skip and _is_two_valued(table.series(j))]
+
+
+def _is_other_number(cells: np.ndarray) -> np.ndarray:
+    """Neither zero, one nor a gap."""
+    return (cells != 0) & (cells != 1) & (cells == cells)
 
 
 def _column(table: Table, j: int, kinds: tuple[str, ...], kind: str | None, weights: np.ndarray | None) -> Column:
@@ -186,7 +198,7 @@ def declared_types(column_types: Any, table: Table, kinds: tuple[str, ...], owne
             raise ValueError(f"column_types lists {len(column_types)} types, but X has {table.width} columns.")
         column_types = dict(zip(table.names, column_types))
     for name, kind in column_types.items():
-        if name not in table.names:
+        if name not in table.positions:
             raise ValueError(f"column_types names {name!r}, but the columns of X are {preview(table.names, 30)}.")
         if kind not in (*kinds, "ignore"):
             other = " Mixture takes every type." if kind in KINDS else ""
@@ -200,7 +212,7 @@ def is_zeros_and_ones(table: Table) -> bool:
     if numbers is None or not numbers.size:
         return False
     blocks = np.array_split(numbers, -(-numbers.size // 2**16))
-    return not any(((block != 0) & (block != 1) & (block == block)).any() for block in blocks)
+    return not any(_is_other_number(block).any() for block in blocks)
 
 
 def _few_integers(table: Table) -> list[tuple] | None:
@@ -246,13 +258,15 @@ def detect_schema(
     if kinds == ("categorical",) and not declared and (values := _few_integers(table)):
         dice = map(Column, table.names, ["categorical"] * table.width, table.dtypes, values)
         return Schema(tuple(dice), tuple(table.names), table.container, table.flat)
-    if kinds == ("real",) and not declared and (numbers := table.numbers(list(range(table.width)))) is not None:
+    if kinds == ("real",) and (numbers := table.numbers(list(range(table.width)))) is not None:
         # Only a column that starts with whole numbers can be an identifier.
         suspects = (numbers[:_ENOUGH_ROWS] == np.rint(numbers[:_ENOUGH_ROWS])).all(0) & table.named
     else:
         suspects = np.ones(table.width, bool)
     columns = tuple(
-        _column(table, j, kinds, declared.get(name), weights) if suspect else Column(name, "real", dtype)
+        _column(table, j, kinds, declared.get(name), weights)
+        if suspect or name in declared
+        else Column(name, "real", dtype)
         for j, (name, dtype, suspect) in enumerate(zip(table.names, table.dtypes, suspects.tolist()))
         if not declared or declared.get(name) != "ignore"
     )

@@ -1,5 +1,6 @@
 """What a model knows about its table, and the translation between that table and a tensor."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,12 +37,15 @@ class Schema:
     def __repr__(self) -> str:
         return f"Schema({self.kinds})"
 
+    @cached_property
+    def _positions(self) -> dict[Any, int]:
+        return {column.name: j for j, column in enumerate(self.columns)}
+
     def index(self, name: Any) -> int:
         """The position of a column in the tensor."""
-        names = [column.name for column in self.columns]
-        if name not in names:
-            raise ValueError(f"The model has no column {name!r}. Its columns are {preview(names, 30)}.")
-        return names.index(name)
+        if not isinstance(name, Hashable) or name not in self._positions:
+            raise ValueError(f"The model has no column {name!r}. Its columns are {preview([*self._positions], 30)}.")
+        return self._positions[name]
 
     def locate(self, table: Table, owner: str, without: int | None = None) -> dict[int, Column]:
         """Find the modelled columns in ``table``: by name if both sides have names, else by position.

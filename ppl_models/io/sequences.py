@@ -107,7 +107,7 @@ class SequenceTable(Table):
                 return "".join(columns[0].decode(own[:, 0]))
             table = as_table(piece)
             if table.named and table.width > 1:  # frames may list their columns in different orders
-                return table.replaced({table.names.index(self.names[j]): c for j, c in columns.items()}, own, only_gaps)
+                return table.replaced({table.positions[self.names[j]]: c for j, c in columns.items()}, own, only_gaps)
             return table.replaced(columns, own, only_gaps)
 
         if self.stacked is not None:

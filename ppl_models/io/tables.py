@@ -54,6 +54,10 @@ class Table:
         return list(self.source.columns) if self.named else list(range(self.width))
 
     @cached_property
+    def positions(self) -> dict[Any, int]:
+        return {name: j for j, name in enumerate(self.names)}
+
+    @cached_property
     def dtypes(self) -> list[str]:
         return [_dtype_name(self.source.dtype)] * self.width
 

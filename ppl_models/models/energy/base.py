@@ -57,7 +57,7 @@ class EnergyEstimator(TrainedEstimator, StoryEstimator, Classifies):
         if self.column_types is None and is_zeros_and_ones(table):
             return replace(detect_schema(table, ("binary",), None, given.weights, owner), row_shape=table.row_shape)
         declared = dict(declared_types(self.column_types, table, self._kinds, owner))
-        coins = {name: "binary" for j, name in enumerate(table.names) if name not in declared and two_valued(table, j)}
+        coins = dict.fromkeys(two_valued(table, skip=declared), "binary")
         schema = detect_schema(table, self._kinds, coins | declared, given.weights, owner, otherwise="real")
         return replace(schema, row_shape=table.row_shape if len(schema.columns) == table.width else ())
 

@@ -101,7 +101,7 @@ class Queryable(Network, Classifies):
         x = np.full((table.n, family.graph.n), np.nan)
         numbers = dict(zip(family.names, range(family.graph.n)))
         if table.named and (self.schema_.named or set(table.names) <= numbers.keys()):
-            if not all(column.name in table.names for v, column in enumerate(self.schema_.columns) if v != without):
+            if not all(column.name in table.positions for v, column in enumerate(self.schema_.columns) if v != without):
                 self._numbers([name for name in table.names if name not in self.schema_.names])
             found = {
                 j: family.variables[numbers[name]]

@@ -44,10 +44,9 @@ def read_columns(table: Table, likelihood: str, column_types: Any, weights: np.n
         schema = detect_schema(table, (LIKELIHOODS[likelihood],), column_types, weights, owner)
     else:
         plain = likelihood == "auto" and not table.named and table.numbers([0][: table.width]) is not None
-        schema = detect_schema(table, KINDS, column_types, weights, owner, "real" if plain else "")
         if plain and not table.row_shape and column_types is None:
-            types = ["binary" if two_valued(table, j) else "real" for j in range(table.width)]
-            schema = detect_schema(table, KINDS, types, weights, owner)
+            column_types = dict.fromkeys(two_valued(table), "binary")
+        schema = detect_schema(table, KINDS, column_types, weights, owner, "real" if plain else "")
     require(not table.row_shape or len(schema.columns) == table.width, "No pixel of an image can be ignored.")
     return replace(schema, row_shape=table.row_shape)
 

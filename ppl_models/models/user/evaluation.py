@@ -18,7 +18,7 @@ from torch import Tensor
 from ppl_models.components.base import Params
 from ppl_models.inference.mistakes import sample_sites
 from ppl_models.kernels.chunks import split
-from ppl_models.models.user.handlers import Fix, Gaps, InDouble, InOrder
+from ppl_models.models.user.handlers import Choose, Fix, Gaps, InDouble, InOrder
 from ppl_models.models.user.structure import Structure
 
 Feature = Callable[[dict], Tensor]  # of a site; shaped like its value, with one more axis at the end
@@ -153,7 +153,12 @@ class Runner:
 
     def prior_locals(self, x: Tensor, values: Params) -> Params:
         """The continuous local sites, drawn without regard to the observed ones."""
-        return self._gather(x, values, self.structure.named("local"), self.sites)
+
+        def run(rows: Tensor, own: Params) -> Mapping:
+            with Choose(lambda msg: msg["fn"].sample(*msg["args"], **msg["kwargs"])):  # ``vmap`` refuses ``rsample``
+                return self.sites(rows, own)
+
+        return self._gather(x, values, self.structure.named("local"), run)
 
     def posterior_states(self, x: Tensor, values: Params) -> Params:
         """The discrete sites, drawn from their joint posterior."""

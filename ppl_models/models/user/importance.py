@@ -184,11 +184,15 @@ class Importance:
         """Each row's log-likelihood under other global values. Half the particles come from their prior."""
         self.values, own = values, self.proposal.place(self.white[: particles // 2])
 
-        def from_prior(_: Tensor) -> Tensor:
-            drawn = self.runner.prior_locals(self.x, values).items()
-            return torch.cat([self.space.transforms[name].inv(z).reshape(len(self.x), -1) for name, z in drawn], -1)
+        def from_prior(x: Tensor) -> Tensor:
+            drawn = self.runner.prior_locals(x, values).items()
+            return torch.cat([self.space.transforms[name].inv(z).reshape(len(x), -1) for name, z in drawn], -1)
 
-        free = torch.cat([for_each(from_prior, own, self.x.numel()).double(), own])
+        if self.structure.block:
+            others = for_each(lambda _: from_prior(self.x), own, self.x.numel())
+        else:
+            others = from_prior(self.x.repeat(len(own), 1)).reshape(own.shape)
+        free = torch.cat([others.double(), own])
         unseen = torch.full_like(self.x, torch.nan)
         unseen[:, self.structure.covariates] = self.x[:, self.structure.covariates]
         mixed = torch.logaddexp(self._at(unseen, free)[0], self.proposal.log_prob(free))
