@@ -24,5 +24,7 @@ benchmark: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e '.[test]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[test]'
+	@# pip would compile on one core, and the libraries' own tests too. A library's broken example file is no failure.
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib ppl_models || true
 	touch $@

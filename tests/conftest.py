@@ -1,3 +1,4 @@
+import gc
 import os
 
 import matplotlib
@@ -11,6 +12,10 @@ matplotlib.use("agg")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the notebooks
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported libraries are millions of objects, which each full collection would visit
 
 
 @pytest.fixture(autouse=True)
