@@ -52,12 +52,12 @@ def effort(n, d, k):
 
 def pomegranate_fit(X, k, kind, n_init, max_iter, device="cpu", **_):
     """Its k-means works only in float32, so it is handed random rows as means, which costs it nothing."""
-    rng, data, fits = np.random.default_rng(0), torch.from_numpy(X).to(device), []
-    variances = data[:1000].var(0)
+    rng, rows, fits = np.random.default_rng(0), torch.from_numpy(X), []
+    data, variances = rows.to(device), rows[:1000].var(0)
     for _ in range(n_init):
         covariance = torch.diag(variances) if kind == "full" else variances
-        parts = [
-            Normal(data[i].clone(), covariance.clone(), kind, check_data=False) for i in rng.choice(len(X), k, False)
+        parts = [  # it can be built only on the CPU
+            Normal(rows[i].clone(), covariance.clone(), kind, check_data=False) for i in rng.choice(len(X), k, False)
         ]
         model = GeneralMixtureModel(parts, max_iter=max_iter, tol=-math.inf, check_data=False).double().to(device)
         fits.append(model.fit(data))
