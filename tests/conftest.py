@@ -14,6 +14,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the notebooks
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "test_a_tutorial" not in item.name)  # a long test run last leaves a core idle
+
+
 def pytest_collection_finish():
     gc.freeze()  # the imported libraries are millions of objects, which each full collection would visit
 

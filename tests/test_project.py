@@ -6,11 +6,11 @@ import re
 import runpy
 from pathlib import Path
 
-import nbclient
 import nbformat
 import networkx as nx
 import pandas as pd
 import pytest
+from jupyter_client.manager import start_new_kernel
 
 import ppl_models as ppl
 from ppl_models.plots.page import Section, render_page
@@ -58,15 +58,35 @@ def test_data_sets(name, shape, gaps):
     assert (frame.shape, frame.isna().sum().sum()) == (shape, gaps)
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """The notebooks share one, since importing the libraries takes longer than most of them do."""
+    manager, client = start_new_kernel()
+    yield client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+AFRESH = """
+import os, warnings, pyro
+os.chdir({folder!r})
+pyro.clear_param_store()
+warnings.resetwarnings()
+get_ipython().reset()
+"""
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.ipynb")), ids=lambda path: path.stem)
-def test_a_tutorial_runs_and_checks_its_claim(path, tmp_path):
+def test_a_tutorial_runs_and_checks_its_claim(path, kernel, tmp_path):
     notebook = nbformat.read(path, 4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert any("assert " in cell.source for cell in code)
     assert any("pyro.sample(" in cell.source for cell in code)
     assert any("## Exercise" in cell.source for cell in notebook.cells)
     assert any("image/png" in output.get("data", {}) for cell in code for output in cell.outputs)
-    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    for source in [AFRESH.format(folder=str(tmp_path)), *(cell.source for cell in code)]:
+        reply = kernel.execute_interactive(source, timeout=300, output_hook=lambda _: None)["content"]
+        assert reply["status"] == "ok", "\n".join(reply["traceback"])
 
 
 @pytest.mark.parametrize("path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.stem)
