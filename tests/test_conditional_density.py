@@ -76,6 +76,16 @@ def test_the_story_the_scores_the_samples_and_the_file_agree(likelihood, tmp_pat
             np.testing.assert_allclose(ends, values[np.searchsorted(mass.cumsum(), [0.1, 0.9])], atol=0.011)
 
 
+@pytest.mark.parametrize("likelihood", TARGETS)
+def test_sampling_runs_the_story(likelihood, monkeypatch):
+    X = table()[INPUTS]
+    model, calls = quick(likelihood).fit(X, table()[TARGETS[likelihood]]), []
+    story = type(model.family_).story
+    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    drawn = model.sample(X, random_state=0)
+    torch.testing.assert_close(model.to_tensor(X, drawn)[1], calls[0])
+
+
 def test_a_default_fit_follows_a_spread_that_changes():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 3, 3000)
