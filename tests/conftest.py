@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # the imported libraries are millions of objects, which each full collection would visit
+    gc.freeze()  # or each full collection would visit every object of the imported libraries
 
 
 @pytest.fixture(autouse=True)
