@@ -11,7 +11,7 @@ import torch
 from pyro.infer import SVI, Trace_ELBO
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
-from zoo import CATEGORIES, table
+from zoo import CATEGORIES, story_results, table
 
 import ppl_models as ppl
 from ppl_models.kernels import nade
@@ -237,6 +237,5 @@ def test_scores_and_samples_are_the_storys(model, monkeypatch):
     model.set_params(max_iter=1, tol=0).fit(X)
     trace = pyro.poutine.trace(model.model_).get_trace(model.to_tensor(X))
     assert trace.log_prob_sum().item() == pytest.approx(model.score_samples(X).sum(), rel=1e-5)
-    story, calls = type(model.family_).story, []
-    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    calls = story_results(model, monkeypatch)
     assert model.to_tensor(model.sample(3, random_state=0)).equal(calls[0])

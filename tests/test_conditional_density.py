@@ -10,7 +10,7 @@ import torch
 from pyro.infer import TraceEnum_ELBO
 from scipy import stats
 from sklearn.metrics import log_loss, mean_squared_error
-from zoo import table
+from zoo import story_results, table
 
 import ppl_models as ppl
 
@@ -79,9 +79,8 @@ def test_the_story_the_scores_the_samples_and_the_file_agree(likelihood, tmp_pat
 @pytest.mark.parametrize("likelihood", TARGETS)
 def test_sampling_runs_the_story(likelihood, monkeypatch):
     X = table()[INPUTS]
-    model, calls = quick(likelihood).fit(X, table()[TARGETS[likelihood]]), []
-    story = type(model.family_).story
-    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    model = quick(likelihood).fit(X, table()[TARGETS[likelihood]])
+    calls = story_results(model, monkeypatch)
     drawn = model.sample(X, random_state=0)
     torch.testing.assert_close(model.to_tensor(X, drawn)[1], calls[0])
 

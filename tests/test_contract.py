@@ -15,7 +15,7 @@ from pyro.infer import MCMC, NUTS, SVI, Predictive, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from zoo import CASES, COMPOSITE_CASES, EM_CASES, NEURAL_CASES, fitted, new, whole_space
+from zoo import CASES, COMPOSITE_CASES, EM_CASES, NEURAL_CASES, fitted, new, story_results, whole_space
 
 import ppl_models as ppl
 
@@ -213,9 +213,8 @@ def test_stock_autoguides_and_mcmc_run_on_the_story(name):
 
 
 def test_sampling_runs_the_story(name, monkeypatch):
-    model, calls = fitted(name), []
-    story = type(model.family_).story
-    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    model = fitted(name)
+    calls = story_results(model, monkeypatch)
     drawn = model.sample(7, random_state=0)
     torch.testing.assert_close(model.to_tensor(drawn), calls[0])
 

@@ -13,7 +13,7 @@ from pyro.infer import MCMC, NUTS, SVI, Predictive, TraceEnum_ELBO
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold
-from zoo import SEQUENCE_CASES, fitted, new
+from zoo import SEQUENCE_CASES, fitted, new, story_results
 
 import ppl_models as ppl
 
@@ -217,9 +217,8 @@ def test_stock_pyro_runs_on_the_story(name):
 
 
 def test_sampling_runs_the_story(name, monkeypatch):
-    model, calls = fitted(name), []
-    story = type(model.family_).story
-    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    model = fitted(name)
+    calls = story_results(model, monkeypatch)
     drawn = model.sample(3, length=7)
     torch.testing.assert_close(model.to_tensor(drawn), calls[0])
 

@@ -135,6 +135,13 @@ def fitted(name):
     return new(name).fit((CASES | SEQUENCE_CASES)[name].data())
 
 
+def story_results(model, monkeypatch):
+    """A list that gains what each later run of the model's story returns."""
+    story, calls = type(model.family_).story, []
+    monkeypatch.setattr(type(model.family_), "story", lambda *args, **kw: calls.append(story(*args, **kw)) or calls[0])
+    return calls
+
+
 def whole_space(model):
     """A grid over every row that the model could produce, and the volume of one of its cells."""
     reference, axes, volume = model.sample(2000, random_state=0), {}, 1.0
