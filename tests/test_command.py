@@ -124,15 +124,17 @@ def test_a_file_is_streamed_and_all_its_rows_count(suffix, folder, monkeypatch):
     for module in ("layout", "parquet"):
         monkeypatch.setattr(f"ppl_models.io.sheets.{module}.BLOCK_CELLS", 3000)
     monkeypatch.setattr("ppl_models.workflow.auto._MOST_SURVEYED", 2000)
+    monkeypatch.setattr("ppl_models.workflow.race._MOST_ENTRIES", 2)  # this ends the race, not the clock
     n = 40_000
     x = (np.random.default_rng(0).normal(size=n) + 10 * (np.arange(n) >= n - 500)).round(3)
     X = pd.DataFrame({"row": range(n), "x": x, "label": ["a", "b"] * (n // 2 - 1) + ["a", "rare"]})
     getattr(X.mask(np.arange(3 * n).reshape(n, 3) % 30 == 1), f"to_{suffix}")(f"big.{suffix}", index=False)
-    result = run("fit", f"big.{suffix}", "-o", "big.ppl", "--model", "Mixture", "--time-budget", 6, "--no-report")
+    result = run("fit", f"big.{suffix}", "-o", "big.ppl", "--model", "Mixture", "--time-budget", 900, "--no-report")
     model = ppl.load("big.ppl")
     assert "Read 40,000 rows of 3 columns, with 4,000 gaps." in result.stderr
     assert (model.left_out_, model.schema_.columns[1].categories) == ({"row": "an identifier"}, ("a", "b", "rare"))
-    assert (model.sample(50_000)["x"] > 6).mean() == pytest.approx(500 / n, abs=0.006)
+    assert (model.sample(100_000, random_state=0)["x"] > 6).mean() == pytest.approx(500 / n, abs=0.002)
+    assert "fitted to a sample" not in result.stderr
     run("impute", "big.ppl", f"big.{suffix}", "-o", f"out.{suffix}")
     filled = getattr(pd, f"read_{suffix}")(f"out.{suffix}")
     assert filled.notna().all().all()

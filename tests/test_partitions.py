@@ -127,6 +127,39 @@ def test_a_warped_model_and_auto_fit_take_partitions():
     assert ppl.auto_fit(parts, 8, model=model.model, progress=False).score(test) > expected - 0.05
 
 
+def lopsided(n=60_000):
+    """Claims are mostly zero, and the last tenth of the rows is cut into many small partitions."""
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"claim": rng.exponential(size=n) * (rng.random(n) < 0.05), "late": np.arange(n) >= 0.9 * n})
+    return X, dd.from_pandas(X, npartitions=1).repartition([0, *range(int(0.9 * n), n, 600), n - 1])
+
+
+def test_a_fit_to_the_sample_keeps_the_tables_proportions(monkeypatch):
+    monkeypatch.setattr("ppl_models.workflow.auto._MOST_SURVEYED", 8000)
+    monkeypatch.setattr("ppl_models.workflow.auto._SECONDS_A_CELL", 1e3)  # no time to read it all again
+    X, parts = lopsided()
+    with pytest.warns(UserWarning, match="fitted to a sample"):
+        model = ppl.auto_fit(parts, 900, model=ppl.Mixture(2, n_init=2), random_state=0, progress=False)
+    np.testing.assert_allclose((model.sample(20_000, random_state=0) > 0).mean(), (X > 0).mean(), atol=0.015)
+
+
+def test_partitions_are_warped_as_memory_is():
+    model = ppl.Warped(ppl.Mixture(1, max_iter=1, tol=0), random_state=0)
+    X, parts = lopsided()
+    pd.testing.assert_frame_equal(clone(model).fit(parts).summary(), model.fit(X).summary(), atol=0.02)
+
+
+def test_a_lone_winner_is_not_left_to_one_start(monkeypatch):
+    """The budget allows about two plain fits to all the rows. With seed 7 a single start ends 0.01 nats a row lower."""
+    monkeypatch.setattr("ppl_models.workflow.auto._SECONDS_A_CELL", 0.1)
+    rng = np.random.default_rng(0)
+    x = rng.normal(rng.choice([0.0, 6, 12, 18], 40_000, p=[0.97, 0.01, 0.01, 0.01]))[:, None]
+    best = ppl.Warped(ppl.Mixture(4), random_state=0).fit(x).score(x)
+    parts, once = da.from_array(x, chunks=20_000), ppl.Mixture(4, n_init=1, max_iter=24, tol=0)
+    for seed in (6, 7):
+        assert ppl.auto_fit(parts, 2e5, model=once, random_state=seed, progress=False).score(x) > best - 0.002
+
+
 def block(i, rows):
     rng = np.random.default_rng(i)
     return rng.normal(size=(rows, 16)) + 3.0 * (rng.random((rows, 1)) < 0.3)

@@ -64,7 +64,7 @@ def survey(parts: Partitions, read: Callable[[Any], Table], size: int, with_labe
         steps, lengths = getattr(table, "steps", table), [table.lengths] if hasattr(table, "lengths") else []
         head = take_rows(steps, np.arange(steps.n) < _HEAD)
         head.is_text = getattr(table, "is_text", False)  # type: ignore[attr-defined]
-        own = Survey(steps.n, steps, size, with_labels).thinned(min(size, 4 * size // parts.count + 64))
+        own = Survey.of(steps, i, size, with_labels).thinned(min(size, 4 * size // parts.count + 64))
         return Found(own, head, {i: table.n}, lengths)
 
     if (found := parts.fold(look, Found.joined)) is None:

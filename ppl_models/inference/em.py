@@ -173,9 +173,13 @@ def _best(fits: Iterator[Fit]) -> Fit:
     return best
 
 
+def searches_a_sample(steps: int) -> bool:
+    return steps > 2 * _SEARCH_ROWS
+
+
 def search_rows(rows: Rows, rng: np.random.Generator) -> Rows:
     """The rows on which restarts compete."""
-    return rows.pilot().sample(_SEARCH_ROWS, rng) if rows.steps > 2 * _SEARCH_ROWS else rows
+    return rows.pilot().sample(_SEARCH_ROWS, rng) if searches_a_sample(rows.steps) else rows
 
 
 def count_restarts(family: ConjugateFamily, rows: Rows, n_init: int | None) -> int:
@@ -228,7 +232,7 @@ def rival_modes(
     """The distinct modes that could matter to the posterior, best first: the fitted one, and any a search finds."""
     settings = Settings(None, max_iter=500, tol=1e-6, batch_size=rows.n, progress=progress)
     fits = [climb(family, fitted, rows, settings)]
-    if family.has_local_optima and rows.steps <= 2 * _SEARCH_ROWS:  # with more rows, a near tie is too unlikely
+    if family.has_local_optima and not searches_a_sample(rows.steps):  # with more rows, a near tie is too unlikely
         fits += _race(family, rows, min(16, count_restarts(family, rows, None)), settings, rng)
     modes: list[Params] = []
     seen: list[torch.Tensor] = []

@@ -1,4 +1,4 @@
-"""A few rows that stand for a partitioned table when its columns are typed."""
+"""A few rows that stand for a partitioned table when its columns are typed and models are raced."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from ppl_models.io.sequences import joined
 from ppl_models.io.tables import Table, take_rows
 
 _MOST_LABELS, _HEAD = 4096, 1000
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def _telling(values: pd.Series, with_labels: bool) -> list:
@@ -27,23 +28,37 @@ def _telling(values: pd.Series, with_labels: bool) -> list:
 
 
 class Survey(NamedTuple):
-    """``table`` is an even sample of ``n`` rows, together with the rows that show what a sample would miss."""
+    """``table`` is an even sample, together with the rows that show what a sample would miss.
 
-    n: int
+    Each row holds a ticket between 0 and 1, and the sample is those under one cutoff. So every row has the same chance,
+    whatever the partitions' sizes and the order in which they are joined.
+    """
+
     table: Table
-    size: int  # of the sample
+    tickets: np.ndarray
+    cutoff: float
+    size: int  # the most rows in the sample
     with_labels: bool  # whether numbers may be categories
+
+    @classmethod
+    def of(cls, table: Table, seed: int, size: int, with_labels: bool) -> "Survey":
+        tickets = np.random.default_rng(seed).random() + _GOLDEN * np.arange(table.n)  # evenly spread along any stretch
+        return cls(table, tickets - np.floor(tickets), 1.0, size, with_labels)
+
+    @property
+    def is_drawn(self) -> np.ndarray:
+        """Which rows are the sample. The others would distort any frequency."""
+        return self.tickets < self.cutoff
 
     def thinned(self, size: int) -> "Survey":
         if self.table.n <= size:
             return self
-        keep = np.zeros(self.table.n, bool)
-        keep[((np.arange(size) + np.random.default_rng(self.n).random(size)) * self.table.n / size).astype(int)] = True
+        cutoff = min(self.cutoff, float(np.partition(self.tickets, size)[size]))
+        keep = self.tickets < cutoff
         for j in range(self.table.width):
             keep[_telling(self.table.series(j), self.with_labels)] = True
-        return self._replace(table=take_rows(self.table, keep))
+        return self._replace(table=take_rows(self.table, keep), tickets=self.tickets[keep], cutoff=cutoff)
 
     def joined(self, other: "Survey") -> "Survey":
-        n = self.n + other.n
-        tables = [part.thinned(max(1, self.size * part.n // n)).table for part in (self, other)]
-        return self._replace(n=n, table=joined(tables))
+        table, tickets = joined([self.table, other.table]), np.concatenate([self.tickets, other.tickets])
+        return self._replace(table=table, tickets=tickets, cutoff=min(self.cutoff, other.cutoff)).thinned(self.size)

@@ -15,6 +15,7 @@ from ppl_models.components.base import require
 from ppl_models.estimator import anomaly, checks
 from ppl_models.estimator.fitting import fingerprint
 from ppl_models.estimator.partitioned import partitions_of, spread, survey
+from ppl_models.inference.em import searches_a_sample
 from ppl_models.inference.runtime import make_rng, progress_bar, time_allowed, time_left, warn
 from ppl_models.io.detect import not_variables
 from ppl_models.io.schema import encode
@@ -26,7 +27,7 @@ from ppl_models.workflow.candidates import lattices, networks, only
 from ppl_models.workflow.race import Entry, Race
 from ppl_models.workflow.ranking import ranked
 
-_LEAST_ROWS = 5
+_LEAST_ROWS, _RESTARTS = 5, 4
 _LEAST_WEIGHT, _MOST_BLENDED, _MOST_MEMBERS, _MOST_STATES = 0.02, 12, 24, 600
 _SURVEYED_CELLS, _MOST_SURVEYED, _SECONDS_A_CELL = 2**22, 200_000, 5e-8
 _LEAST_CALIBRATED = 300  # rows
@@ -55,24 +56,34 @@ def _choose(race: Race, may_blend: bool) -> tuple[np.ndarray, np.ndarray | None]
     return np.eye(len(weights))[scores.mean(0).argmax()], None
 
 
+def _thorough(entry: Entry, n_rows: int, room: float) -> dict[str, Any]:
+    """Options for a lone winner, where no blend makes up for a poor start. There is ``room`` for so many plain fits."""
+    if room > 20:
+        return {"n_init": None, "max_iter": 1000, "tol": 1e-6}
+    if entry.member.n_init == 1 and (room > _RESTARTS or searches_a_sample(n_rows)):
+        return {"n_init": _RESTARTS, "tol": 1e-6}
+    return {}
+
+
 def _refit(race: Race, entry: Entry, seconds: float, is_alone: bool) -> Any:
     """To all the rows, or None if there is no time for that."""
-    needed, options = entry.fit_seconds * len(race.x) / race.n_training, {}
-    if entry.is_neural:  # the folds have shown how many epochs it takes
-        epochs = math.ceil(np.mean([getattr(fit, "member_", fit).best_epoch_ for fit in entry.fits]))
-        needed *= 0.7 * epochs / entry.member.n_iter_
-        options = {"validation_fraction": 0, "max_iter": epochs, "tol": 0}
-    elif is_alone and needed * 20 < seconds:
-        options = {"n_init": None, "max_iter": 1000, "tol": 1e-6}
-    if needed > seconds:
-        return None
+    n_rows, a_row, options = len(race.x), entry.fit_seconds / race.n_training, {}
     # Each pass over partitions also reads and warps them.
     can_stream = race.whole is not None and entry.member._takes_partitions and entry.candidate.by is None
-    reading = _SECONDS_A_CELL * entry.member.n_iter_ * race.x.shape[1]
-    whole = can_stream and len(race.whole) * (entry.fit_seconds / race.n_training + reading) < seconds
+    streamed = a_row + _SECONDS_A_CELL * entry.member.n_iter_ * race.x.shape[1]
+    if whole := can_stream and len(race.whole) * streamed < seconds:
+        n_rows, a_row = len(race.whole), streamed
+    if entry.is_neural:  # the folds have shown how many epochs it takes
+        epochs = math.ceil(np.mean([getattr(fit, "member_", fit).best_epoch_ for fit in entry.fits]))
+        a_row *= 0.7 * epochs / entry.member.n_iter_
+        options = {"validation_fraction": 0, "max_iter": epochs, "tol": 0}
+    elif is_alone:
+        options = _thorough(entry, n_rows, seconds / (n_rows * a_row))
+    if n_rows * a_row > seconds:
+        return None
     with time_allowed(seconds):
-        fit = race.fit(entry.candidate, None, whole, **{} if whole else options)
-    fit._attributes["rows"] = len(race.whole if whole else race.x)
+        fit = race.fit(entry.candidate, None, whole, **options)
+    fit._attributes["rows"] = n_rows
     return fit
 
 
@@ -220,8 +231,8 @@ def auto_fit(
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of candidates that stop early, as they are meant to
-            seen = ~x.isnan().all(1)
-            race = Race(schema, x if seen.all() else x[seen], bounds or {}, budget, rng)
+            counts = ~x.isnan().all(1) & torch.as_tensor(found is None or found.survey.is_drawn)
+            race = Race(schema, x, counts, bounds or {}, budget, rng)
             race.whole = None if parts is None or found is None else spread(parts, found, Warped(), schema)
             _run(race, model, report)
             winner = _winner(race, model is None, report)

@@ -62,7 +62,12 @@ def _timed(seconds: list[float]) -> Iterator[None]:
 class Race:
     """Small tables are cross-validated in five folds. Larger ones use fewer of those folds, and then a sample."""
 
-    def __init__(self, schema: Schema, x: Tensor, bounds: Any, budget: float, rng: np.random.Generator) -> None:
+    def __init__(
+        self, schema: Schema, x: Tensor, counts: Tensor, bounds: Any, budget: float, rng: np.random.Generator
+    ) -> None:
+        """A row of ``x`` for which ``counts`` is false only shows how far the columns reach."""
+        self.warp: Callable[[bool], Warp] = cache(partial(Warp.fitted, schema, Rows(x, counts.double()), bounds))
+        x = x if counts.all() else x[counts]
         self.schema, self.x, self.bounds, self.rng = schema, x, bounds, rng
         self.whole: Any = None  # all the rows as a ``Spread``, if ``x`` is only a sample of them
         self.entries: list[Entry] = []
@@ -73,7 +78,6 @@ class Race:
         folds = min(round(_HELD_OUT_ROWS / len(dealt[0])), _FOLD_CELLS_A_SECOND * budget / (n * x.shape[1]))
         self.folds = [self.used[fold] for fold in dealt[: max(1, int(folds)) if n > 500 else 5]]
         self.n_held_out, self.n_training = sum(map(len, self.folds)), n - len(self.folds[0])
-        self.warp: Callable[[bool], Warp] = cache(partial(Warp.fitted, schema, Rows(x, x.new_ones(len(x))), bounds))
         self.cells_a_row = float((~x[self.used].isnan()).sum()) / n
         self.covariance = cache(self._covariance)
 

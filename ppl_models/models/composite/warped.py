@@ -228,8 +228,9 @@ class Warped(Estimator, Classifies):
         if given.y is not None and member._uses_y:
             codes, names = pd.factorize(given.y.series(0))
             labels = torch.from_numpy(np.where(codes < 0, np.nan, codes))
-        rows = given.rows(x, labels).merged()
-        seen = given.rows(self._encoded(given, schema)) if warp is None and isinstance(x, Spread) else rows
+        seen = rows = given.rows(x, labels).merged()
+        if warp is None and isinstance(x, Spread):  # the survey has the extremes, but not in their true proportions
+            seen = rows.pilot().joined(Rows(self._encoded(given, schema), torch.zeros(given.table.n).double()))
         warp = (warp or Warp.fitted(schema, seen, self.bounds or {}, self.bend)).serving(member, device, self.signs)
         member.set_params(device=self.device, progress=self.progress and member.progress)
         if member.random_state is None:

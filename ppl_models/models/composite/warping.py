@@ -80,9 +80,10 @@ class Warp:
 
     @classmethod
     def fitted(cls, schema: Schema, rows: Rows, bounds: Mapping, bend: bool) -> "Warp":
+        """A row of weight zero shows only how far a column reaches."""
         for name in bounds:
             require(not schema.columns[schema.index(name)].categories, f"{name!r} is categorical, so has no bounds.")
-        size = min(_BEND_ROWS, max(rows.n, round(rows.total)))
+        size = min(_BEND_ROWS, max(int(rows.weights.count_nonzero()), round(rows.total)))
         sample, fields = rows.x[rows.picks(np.full(size, 0.5))].numpy(), []
         for column, some, every in zip(schema.columns, sample.T, rows.x.numpy().T):
             if column.categories and column.kind != "binary":
