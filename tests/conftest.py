@@ -1,8 +1,10 @@
 import gc
+import itertools
 import os
 
 import matplotlib
 import matplotlib.pyplot as plt
+import numpy as np
 import pyro
 import pytest
 import torch
@@ -23,7 +25,10 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def clean_slate():
+def clean_slate(monkeypatch):
+    """Models without a ``random_state`` still differ from each other, but not from one run to the next."""
+    seeds, generator = itertools.count(10**6), np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed=None: generator(next(seeds) if seed is None else seed))
     torch.manual_seed(0)
     pyro.clear_param_store()
     yield
